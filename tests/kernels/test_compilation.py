@@ -1,0 +1,76 @@
+"""What the kernels compile to. Launches go through Triton's own specialisation, and stop short of the GPU."""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from hf_nested.kernels import pad, unpad
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture
+def build(load_kernels, monkeypatch):
+    """A function from a batch's shape to the compiled `pad` and `unpad` kernels that it would launch."""
+    load_kernels(interpret=False)
+    kernels = []
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernels.append(run(self, *args, warmup=True, **kwargs))
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+
+    def build(arch, dtype, features, extent, left=False, count=2, total=3, fill=0):
+        driver = SimpleNamespace(
+            get_current_device=lambda: arch,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: triton.backends.compiler.GPUTarget("cuda", arch, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        index = torch.zeros(count + 1, dtype=torch.int64)
+        starts = index[count % 2 :][:count] if left else None  # Its alignment varies with the count.
+        layout = torch.zeros(count, len(extent), dtype=torch.int64), index, starts
+        padded = pad(torch.empty(1, features, dtype=dtype).expand(total, -1), *layout, extent, fill)
+        unpad(padded, *layout, total)
+        return kernels[-2:]
+
+    return build
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize(
+    ("dtype", "features", "extent", "left", "total"),
+    [
+        pytest.param(torch.bfloat16, 4096, [4], False, 3, id="16-byte vectors"),
+        pytest.param(torch.float32, 12, [4, 4, 4], True, 3, id="16-byte vectors, narrow rows"),
+        pytest.param(torch.int64, 1, [4], True, 3, id="8-byte words"),
+        pytest.param(torch.int64, 13, [4, 4, 4], True, 3, id="8-byte words, most coordinates"),
+        pytest.param(torch.float32, 3, [4, 4], False, 3, id="4-byte words"),
+        pytest.param(torch.bfloat16, 50257, [4], False, 3, id="2-byte words"),
+        pytest.param(torch.bool, 1, [4, 4, 4], True, 2**31, id="bytes, 64-bit positions"),
+    ],
+)
+def test_variants_are_vectorised_and_do_not_spill(build, tmp_path, arch, dtype, features, extent, left, total):
+    for kernel in build(arch, dtype, features, extent, left, total=total):
+        cubin = tmp_path / "kernel.cubin"
+        cubin.write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        assert "STACK:0 " in usage and "LOCAL:0 " in usage, usage
+
+        if features * dtype.itemsize % 16 == 0:
+            stores = re.findall(r"st\.global\S*", kernel.asm["ptx"])
+            wide_loads = re.findall(r"ld\.global\.(?:v2\.b64|v4\.b32)", kernel.asm["ptx"])
+            assert set(stores) <= {"st.global.v2.b64", "st.global.v4.b32"}
+            assert len(wide_loads) == len(stores) > 0
+        if total < 2**31:
+            assert len(re.findall(r"(?:div|rem)\.[su]64", kernel.asm["ptx"])) <= 1
+
+
+def test_new_batches_do_not_recompile(build):
+    batches = [(1, 1, 1, 0), (2, 16, 32, 1), (16, 7, 5, -100), (33, 100, 999, 2**40)]
+    built = [build(90, torch.int64, 1, [length], True, count, total, fill) for count, length, total, fill in batches]
+    assert all(kernels == built[0] for kernels in built)
