@@ -1,0 +1,18 @@
+"""Hugging Face Transformers without padding, with the stock results."""
+
+from .data import NestedBatch, NestedCollator
+from .patch import patch_model, unpatch_model
+from .tensor import NestedTensor, PNTensor, as_nested_tensor, nested_tensor, tensorwise, to_padded_tensor
+
+__all__ = [
+    "NestedBatch",
+    "NestedCollator",
+    "NestedTensor",
+    "PNTensor",
+    "as_nested_tensor",
+    "nested_tensor",
+    "patch_model",
+    "tensorwise",
+    "to_padded_tensor",
+    "unpatch_model",
+]

@@ -1,0 +1,194 @@
+"""The fused CUDA kernels, each with the limits of what it computes exactly."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..tensor import Layout
+from .call import CAUSAL, FULL, Band, Call
+
+
+def capability(device: torch.device) -> int:
+    """The CUDA compute capability, such as 90, or 0 for any other device."""
+    return _cuda_capability(device) if device.type == "cuda" and not torch.version.hip else 0
+
+
+@functools.cache
+def _cuda_capability(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def _has_no_empty_sequence(call: Call) -> bool:
+    return call.queries.shortest() > 0 and call.keys.shortest() > 0
+
+
+def _fits_flash(call: Call) -> bool:
+    size, architecture = call.query.shape[-1], capability(call.query.device)
+    # Heads above 192 need more shared memory than consumer cards have, once dropout is on.
+    too_large = size > 256 or (size > 192 and call.dropout > 0 and architecture not in (80, 90))
+    return (
+        architecture >= 80
+        and call.query.dtype in (torch.float16, torch.bfloat16)
+        and call.value.shape[-1] == size
+        and not too_large
+        and _has_no_empty_sequence(call)
+    )
+
+
+def _aligned(call: Call) -> list[Tensor]:
+    """Query, key and value as kernels read them: dense heads whose size is a multiple of 8, on 16-byte boundaries."""
+    tensors = []
+    for tensor in (call.query, call.key, call.value):
+        if tensor.shape[-1] % 8:
+            tensor = F.pad(tensor, (0, -tensor.shape[-1] % 8))
+        if tensor.stride(-1) != 1 or any(step % 8 for step in (*tensor.stride()[:-1], tensor.storage_offset())):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        tensors.append(tensor)
+    return tensors
+
+
+def _window(call: Call) -> tuple[int, int] | None:
+    """The band as FlashAttention takes it. An open side is given as a reach that no sequence has."""
+    left, right = call.band
+    if call.band in (FULL, CAUSAL):
+        return None
+    reach = max(call.queries.longest(), call.keys.longest())
+    return reach if left is None else left, reach if right is None else right
+
+
+class TorchFlash:
+    """The FlashAttention-2 inside torch. It has no softcap."""
+
+    def accepts(self, call: Call) -> bool:
+        return _fits_flash(call) and call.softcap is None and torch.backends.cuda.flash_sdp_enabled()
+
+    def __call__(self, call: Call) -> Tensor:
+        left, right = _window(call) or (None, None)
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            *_aligned(call),
+            *call.boundaries(),
+            call.dropout,
+            call.band.right == 0,
+            False,
+            scale=call.scale,
+            window_size_left=left,
+            window_size_right=right,
+        )
+        return output[..., : call.value.shape[-1]]
+
+
+class TorchEfficient:
+    """torch's memory-efficient kernel, for fp32 and for older cards.
+
+    Its backward pass forgets a window, and with offsets it draws another dropout mask than its forward pass.
+    """
+
+    def accepts(self, call: Call) -> bool:
+        architecture = capability(call.query.device)
+        dtypes = (torch.float32, torch.float16) + (torch.bfloat16,) * (architecture >= 80)
+        return (
+            architecture >= 50
+            and call.query.dtype in dtypes
+            and (call.band == FULL or (call.band == CAUSAL and call.queries is call.keys))
+            and call.softcap is None
+            and call.dropout == 0
+            and _has_no_empty_sequence(call)
+            and call.queries.count < 2**16  # the grid has one block for each sequence along its third axis
+            and torch.backends.cuda.mem_eff_sdp_enabled()
+        )
+
+    def __call__(self, call: Call) -> Tensor:
+        query, key, value = _aligned(call)
+        if (group := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        output, *_ = torch.ops.aten._efficient_attention_forward(
+            query[None],
+            key[None],
+            value[None],
+            None,
+            *call.boundaries(),
+            0.0,
+            int(call.band == CAUSAL),
+            torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value)),
+            scale=call.scale,
+        )
+        return output[0, ..., : call.value.shape[-1]]
+
+
+class FlashKernel:
+    """A `flash_attn_varlen_func`, of FlashAttention 2, 3 or 4 or from the Hub. Its signature says what it can do."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.parameters = set(inspect.signature(function).parameters)
+
+    def accepts(self, call: Call) -> bool:
+        both = call.softcap is not None and call.dropout > 0  # FlashAttention-2 has each, but not together
+        return _fits_flash(call) and not both and self.parameters.issuperset(self._features(call))
+
+    def __call__(self, call: Call) -> Tensor:
+        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+        options: dict[str, Any] = dict(zip(names, call.boundaries()), **self._features(call))
+        if "deterministic" in self.parameters:
+            options["deterministic"] = torch.are_deterministic_algorithms_enabled()
+        output = self.function(*_aligned(call), softmax_scale=call.scale, causal=call.band.right == 0, **options)
+        return (output[0] if isinstance(output, tuple) else output)[..., : call.value.shape[-1]]
+
+    @staticmethod
+    def _features(call: Call) -> dict[str, Any]:
+        features = {"window_size": _window(call), "softcap": call.softcap, "dropout_p": call.dropout}
+        return {name: value for name, value in features.items() if value}
+
+
+class InstalledFlashAttn:
+    """The flash-attn package, if it is there and agrees with torch's kernel on this device."""
+
+    def accepts(self, call: Call) -> bool:
+        kernel = _checked_flash_attn(call.query.device) if _fits_flash(call) else None
+        return kernel is not None and kernel.accepts(call)
+
+    def __call__(self, call: Call) -> Tensor:
+        kernel = _checked_flash_attn(call.query.device)
+        assert kernel is not None
+        return kernel(call)
+
+
+@functools.cache
+def _checked_flash_attn(device: torch.device) -> FlashKernel | None:
+    # A wheel built for another torch or another card may fail to import, fail to launch, or return garbage.
+    if importlib.util.find_spec("flash_attn") is None:
+        return None
+    try:
+        from flash_attn import flash_attn_varlen_func
+
+        kernel = FlashKernel(flash_attn_varlen_func)
+        _compare_with_torch(kernel, device)
+    except (ImportError, OSError, RuntimeError, TypeError, AssertionError) as error:
+        warnings.warn(f"flash-attn is installed but does not work, so torch's kernel runs: {error}", stacklevel=2)
+        return None
+    return kernel
+
+
+def _compare_with_torch(kernel: FlashKernel, device: torch.device) -> None:
+    # Own hooks, because the first use may be inside a checkpointed layer, which counts the tensors that are saved.
+    untracked = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), untracked:
+        layout, generator = Layout.of([5, 1, 9]), torch.Generator().manual_seed(0)
+        noise = [torch.randn(layout.total, heads, 32, generator=generator, device="cpu") for heads in (4, 2, 2)]
+        query, key, value = inputs = [tensor.to(device, torch.float16).requires_grad_() for tensor in noise]
+        call = Call(query, key, value, layout, layout, FULL, 0.2, None, 0.0)
+        for band in (FULL, Band(3, 0)):
+            outputs = [backend(replace(call, band=band)) for backend in (kernel, TorchFlash())]
+            ours, theirs = ([output, *torch.autograd.grad(output, inputs, query.detach())] for output in outputs)
+            torch.testing.assert_close(ours, theirs, rtol=2e-2, atol=2e-2)

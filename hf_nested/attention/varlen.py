@@ -1,0 +1,148 @@
+"""The entry point, and the choice of backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..tensor import Layout, NestedTensor
+from ..tensor.dispatch import Function, implements, mismatch, unsupported
+from ..tensor.factories import collect
+from ..tensor.layout import per_layout
+from ..tensor.nested import wrap
+from ..tensor.ops.common import members_of
+from .call import CAUSAL, FULL, Backend, Band, Call
+from .flash import InstalledFlashAttn, TorchEfficient, TorchFlash
+from .portable import Portable
+
+# Fastest first. The last accepts everything.
+BACKENDS: tuple[Backend, ...] = (InstalledFlashAttn(), TorchFlash(), TorchEfficient(), Portable())
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Layout,
+    keys: Layout | None = None,
+    *,
+    band: Band = FULL,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    preferred: Backend | None = None,
+) -> Tensor:
+    """Attention within each sequence.
+
+    Args:
+        query: (query tokens, heads, head size).
+        key, value: (key tokens, key heads, size). `heads` is a multiple of `key heads`.
+        queries, keys: the sequences in `query`, and in `key` and `value` if those differ.
+        band: the keys that each query sees.
+        softcap: scores become `softcap * tanh(score / softcap)`.
+        preferred: a backend to try before the usual ones.
+
+    Returns:
+        (query tokens, heads, value size). A query that sees no key gets zeros.
+    """
+    keys = queries if keys is None else keys
+    tokens = (len(query), len(key), len(value))
+    if tokens != (queries.total, keys.total, keys.total) or queries.count != keys.count:
+        raise ValueError(
+            f"attention got {tokens} query, key and value tokens, for {queries.count} sequences of {queries.total} "
+            f"queries and {keys.count} sequences of {keys.total} keys"
+        )
+    if query.shape[1] % key.shape[1]:
+        raise ValueError(f"{query.shape[1]} query heads cannot share {key.shape[1]} key heads")
+
+    device = query.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and query.dtype != torch.float64:
+        query, key, value = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (query, key, value))
+    if not queries.total or not keys.total:  # zeros, but part of the graph
+        return value.new_zeros(*query.shape[:2], value.shape[2]) + (query[:0].sum() + key[:0].sum() + value[:0].sum())
+
+    queries, keys = _occupied(queries, keys)
+    band = band.within(queries.longest(), keys.longest())
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    call = Call(query, key, value, queries, keys, band, scale, softcap or None, dropout)
+    candidates = BACKENDS if preferred is None else (preferred, *BACKENDS)
+    return next(backend for backend in candidates if backend.accepts(call))(call)
+
+
+def _occupied(queries: Layout, keys: Layout) -> tuple[Layout, Layout]:
+    """Without the sequences that are empty on both sides, which own no rows and upset some kernels."""
+    if queries.shortest() or keys.shortest():
+        return queries, keys
+    if queries is keys:
+        return (_without_empty(queries),) * 2
+    kept = (queries.lengths + keys.lengths) > 0
+    return Layout.of(queries.lengths[kept]), Layout.of(keys.lengths[kept])
+
+
+@per_layout
+def _without_empty(layout: Layout) -> Layout:
+    return Layout.of(layout.lengths[layout.lengths > 0])
+
+
+@implements("", F.scaled_dot_product_attention)
+def _nested_attention(
+    func: Function,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """torch's attention on (batch, heads, length, size) or (batch, length, size). Dense operands count as all real."""
+    first = next((tensor for tensor in (query, key, value) if isinstance(tensor, NestedTensor)), None)
+    if first is None or first.dim() not in (3, 4) or not first.nested_layout.is_simple:
+        raise unsupported(func, "other than on (batch, [heads,] length, size) with a ragged length")
+    (q, queries), (k, keys), (v, values) = map(_sequences, (query, key, value))
+    if queries.count != keys.count or not keys.same_members(values):
+        raise mismatch(func, query, key, value)
+    if q.shape[1] != k.shape[1] != 1 and not enable_gqa:
+        raise mismatch(f"{func.__name__} without enable_gqa", query, key)
+
+    # torch aligns a causal mask at the first token, and kernels at the last: the same only for equal lengths.
+    if attn_mask is not None or (is_causal and not queries.same_members(keys)):
+        results = []
+        for index, mask in enumerate(members_of(func, first, attn_mask)):
+            if mask is not None and not isinstance(attn_mask, NestedTensor):
+                mask = _crop(_crop(mask, -2, queries, index), -1, keys, index)
+            options = {"scale": scale, "enable_gqa": enable_gqa}
+            results.append(func(query[index], key[index], value[index], mask, dropout_p, is_causal, **options))
+        if not isinstance(query, NestedTensor):
+            return collect(results, first, dense=True)
+        return query.with_values(torch.cat(results, -2))
+
+    band = CAUSAL if is_causal else FULL
+    output = varlen_attention(q, k, v, queries, keys, band=band, scale=scale, dropout=dropout_p)
+    if not isinstance(query, NestedTensor):
+        output = output.unflatten(0, (queries.count, queries.width)).transpose(1, 2)
+        return output if query.dim() == 4 else output[:, 0]
+    return wrap(output.transpose(0, 1) if query.dim() == 4 else output[:, 0], queries, query.axis, query.options)
+
+
+def _sequences(tensor: Tensor) -> tuple[Tensor, Layout]:
+    """(tokens, heads, size) and their layout."""
+    heads = tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
+    if not isinstance(heads, NestedTensor):
+        return heads.transpose(1, 2).flatten(0, 1), Layout.uniform(len(heads), heads.shape[2])
+    if heads.axis != 1:
+        raise unsupported("scaled_dot_product_attention", "unless the ragged dimension is the last but one")
+    return heads.values().transpose(0, 1), heads.nested_layout
+
+
+def _crop(mask: Tensor, dim: int, layout: Layout, member: int) -> Tensor:
+    if mask.shape[dim] == 1:
+        return mask
+    if mask.shape[dim] != layout.width:
+        raise mismatch(f"scaled_dot_product_attention over {layout.width} positions", mask)
+    return mask.narrow(dim, 0 if layout.starts is None else int(layout.starts[member]), layout.length_list()[member])

@@ -1,0 +1,104 @@
+"""A call's per-token arguments and outputs, between their padded and nested forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tensor import Layout, NestedTensor
+from ..tensor.dispatch import describe
+from ..tensor.nested import Options, wrap
+from ..tensor.padding import unpad
+from .compat import CACHE_NAMES
+
+IGNORE = -100
+TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
+TOKEN_LABELS = ("labels", "shift_labels")
+
+# What outputs hold at padding. Trainer pads predictions with -100, and no answer span may start on padding.
+_NESTED_FILL = {"logits": IGNORE, "prediction_logits": IGNORE, "start_logits": -1e4, "end_logits": -1e4}
+_PADDED_FILL = {"start_logits": -1e4, "end_logits": -1e4}
+
+Inputs = dict[str, Any]
+
+
+def tokens_of(inputs: Inputs) -> Any:
+    ids = inputs.get("input_ids")
+    return inputs.get("inputs_embeds") if ids is None else ids
+
+
+def nest(inputs: Inputs, layout: Layout, names: tuple[str, ...]) -> Inputs:
+    """The per-token arguments `names`, all nested in `layout`, and a mask if there was none."""
+    tokens, nested = tokens_of(inputs), dict(inputs)
+    grid = layout.batch_shape + layout.extent
+    for name in names:
+        value = inputs.get(name)
+        if isinstance(value, NestedTensor):
+            if value.nested_layout is layout:
+                continue
+            if value.axis or not value.nested_layout.same_members(layout):
+                raise ValueError(f"{name} is {describe(value)}, but the tokens are {describe(tokens)}")
+            nested[name] = wrap(value.values(), layout, 0, value.options)
+        elif isinstance(value, Tensor):
+            if value.shape[: len(grid)] != grid and value.shape[: len(grid)] != (1, layout.width):
+                raise ValueError(f"{name} is {describe(value)}, but the tokens are {describe(tokens)}")
+            if name != "position_ids":  # some RoPE scalings depend on the largest position, padding's included
+                nested[name] = wrap(unpad(value, layout), layout)
+    if nested.get("attention_mask") is None:
+        nested["attention_mask"] = wrap(torch.ones(layout.total, dtype=torch.long, device=tokens.device), layout)
+    return nested
+
+
+def ignore_missing_answers(inputs: Inputs, layout: Layout) -> Inputs:
+    """The loss of a span ignores a position past the padded length. Alone, that is any past its own sequence."""
+    for name in ("start_positions", "end_positions"):
+        if (positions := inputs.get(name)) is not None:
+            lengths = layout.on("lengths", positions.device).view_as(positions)
+            inputs = inputs | {name: positions.masked_fill(positions >= lengths, layout.width)}
+    return inputs
+
+
+def map_outputs(outputs: Any, convert: Callable[[str, Tensor], Tensor]) -> Any:
+    """Convert each tensor of a model's output, given the name of its field."""
+
+    def visit(name: str, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(visit(name, item) for item in value)
+        return convert(name, value) if isinstance(value, Tensor) else value
+
+    if not isinstance(outputs, dict):
+        return visit("", outputs)
+    for name, value in list(outputs.items()):
+        if name not in CACHE_NAMES and (converted := visit(name, value)) is not value:
+            outputs[name] = converted
+    return outputs
+
+
+def repad(outputs: Any) -> Any:
+    done: dict[int, tuple[Tensor, Tensor]] = {}  # the last hidden state is there twice
+
+    def convert(name: str, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, NestedTensor):
+            return tensor
+        if id(tensor) not in done:
+            done[id(tensor)] = tensor, tensor.to_padded_tensor(_PADDED_FILL.get(name, 0))
+        return done[id(tensor)][1]
+
+    return map_outputs(outputs, convert)
+
+
+def set_fills(outputs: Any) -> Any:
+    for name, fill in _NESTED_FILL.items():
+        if isinstance(outputs, dict) and isinstance(tensor := outputs.get(name), NestedTensor):
+            tensor.options = Options(padding_value=fill)
+    return outputs
+
+
+def as_requested(outputs: Any, inputs: Inputs, config: Any) -> Any:
+    """Models are called for named outputs. This gives the tuple, if that is what the caller asked for."""
+    wanted = inputs.get("return_dict")
+    wants_tuple = not (config.return_dict if wanted is None else wanted)
+    return outputs.to_tuple() if wants_tuple and hasattr(outputs, "to_tuple") else outputs

@@ -1,0 +1,92 @@
+"""How a module gets another `forward` and stays the module that it was."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+
+class Override:
+    """A `forward` in one module's own attributes, around the one that it had.
+
+    Hooks would not do: PEFT and others call `forward` directly. Nor would a closure: this is an ordinary object that
+    refers to its module, so a copy or a pickle of the model gets overrides that refer to the copy.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.previous: Callable[..., Any] | None = module.__dict__.get("forward")
+        self.active = True
+
+    @staticmethod
+    def of(module: nn.Module) -> Override | None:
+        return module.__dict__.get("_hf_nested")
+
+    @classmethod
+    def install(cls, module: nn.Module) -> None:
+        if cls.of(module) is None:
+            override = cls(module)
+            module.__dict__.update(
+                forward=override, _hf_nested=override, _replicate_for_data_parallel=override.replicate
+            )
+
+    @staticmethod
+    def remove(module: nn.Module) -> None:
+        if (override := module.__dict__.pop("_hf_nested", None)) is None:
+            return
+        override.active = False  # whatever has wrapped it since, such as accelerate's autocast, still calls it
+        del module.__dict__["_replicate_for_data_parallel"]
+        if module.__dict__.get("forward") is override:
+            del module.__dict__["forward"]
+            if override.previous is not None:
+                module.__dict__["forward"] = override.previous
+
+    def replicate(self) -> nn.Module:
+        """`nn.DataParallel` copies a module's attributes as they are, which would run every replica on this one."""
+        replica = type(self.module)._replicate_for_data_parallel(self.module)
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, module=replica)
+        replica.__dict__["_hf_nested"] = twin
+        if replica.__dict__.get("forward") is self:
+            replica.__dict__["forward"] = twin
+        return replica
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs) if self.active else self.stock(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments, all by name."""
+        if not args:
+            return kwargs
+        names = parameter_names(type(self.module))
+        if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
+            inspect.signature(self).bind(*args, **kwargs)  # raises Python's own error
+        return dict(zip(names, args), **kwargs)
+
+    # `Trainer` and `generate` read the signature, and other libraries the function behind the method.
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.previous or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __name__(self) -> str:
+        return "forward"
+
+
+@cache
+def parameter_names(module_class: type[nn.Module]) -> tuple[str, ...]:
+    parameters = list(inspect.signature(module_class.forward).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)

@@ -1,0 +1,106 @@
+"""Reductions and scans of (total, ...) rows within each member of a layout, with no loop over members."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..buckets import Buckets
+from ..layout import Layout, per_layout
+
+
+def widened(rows: Tensor) -> Tensor:
+    """Half precision accumulates in fp32."""
+    return rows.float() if rows.dtype in (torch.float16, torch.bfloat16) else rows
+
+
+def column(vector: Tensor, like: Tensor) -> Tensor:
+    """A vector that broadcasts along the first dimension of `like`."""
+    return vector.view(-1, *[1] * (like.dim() - 1))
+
+
+def spread(results: Tensor, layout: Layout) -> Tensor:
+    """(members, ...) to (total, ...): each row gets its member's result."""
+    return results.index_select(0, layout.owners(results.device))
+
+
+def total(rows: Tensor, layout: Layout) -> Tensor:
+    if rows.is_floating_point():
+        rows = widened(rows)
+        return _Sum.apply(rows, layout) if rows.requires_grad and torch.is_grad_enabled() else _sum(rows, layout)
+    rows = rows if rows.is_complex() else rows.long()
+    return rows.new_zeros(layout.count, *rows.shape[1:]).index_add_(0, layout.owners(rows.device), rows)
+
+
+def _sum(rows: Tensor, layout: Layout) -> Tensor:
+    # embedding_bag is torch's fastest segment sum, and unlike index_add it is deterministic on CUDA.
+    features = math.prod(rows.shape[1:])
+    if not features or not layout.total:
+        return rows.new_zeros(layout.count, *rows.shape[1:])
+    table = rows.detach().reshape(-1, features).contiguous()
+    index, offsets = _every_row(layout, rows.device), layout.offsets(rows.device)
+    sums = F.embedding_bag(index, table, offsets, mode="sum", include_last_offset=True)
+    return sums.view(layout.count, *rows.shape[1:])
+
+
+@per_layout
+def _every_row(layout: Layout, device: torch.device) -> Tensor:
+    return torch.arange(layout.total, device=device)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, layout: Layout) -> Tensor:
+        ctx.layout = layout
+        return _sum(rows, layout).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return spread(grad.contiguous(), ctx.layout), None
+
+
+def extreme(rows: Tensor, layout: Layout, largest: bool) -> Tensor:
+    """Each member's maximum or minimum. An empty member gets an infinity, or 0 if the rows are not floats."""
+    start = (-math.inf if largest else math.inf) if rows.is_floating_point() else 0
+    index = column(layout.owners(rows.device), rows).expand(rows.shape)
+    results = rows.new_full((layout.count, *rows.shape[1:]), start)
+    return results.scatter_reduce(0, index, rows, "amax" if largest else "amin", include_self=rows.is_floating_point())
+
+
+def arg_extreme(rows: Tensor, layout: Layout, largest: bool) -> Tensor:
+    """The position of each member's first maximum or minimum."""
+    rows = rows.detach()
+    hits = (rows == spread(extreme(rows, layout, largest), layout)) | rows.isnan()
+    return extreme(torch.where(hits, column(layout.positions(rows.device), rows), layout.total), layout, False)
+
+
+def shifted(rows: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The rows less their member's maximum, which keeps `exp` in range, and that maximum."""
+    rows = widened(rows)
+    peak = extreme(rows.detach(), layout, True).nan_to_num(0, 0, 0)
+    return rows - spread(peak, layout), peak
+
+
+def order(rows: Tensor, layout: Layout, descending: bool) -> Tensor:
+    """For each row, the row that a stable sort of its member puts there."""
+    by_value = rows.argsort(dim=0, descending=descending, stable=True)
+    return by_value.gather(0, layout.owners(rows.device)[by_value].argsort(dim=0, stable=True))
+
+
+def scan(func: Any, rows: Tensor, layout: Layout, **kwargs: Any) -> Tensor:
+    """A running total. One pass over the buffer would lose precision, and carry a NaN into later members."""
+    if not layout.total:
+        return func(rows, 0, **kwargs)
+    buckets = _by_octave(layout, rows.device)
+    return buckets.merge([func(block, 1, **kwargs) for block in buckets.split(rows)])
+
+
+@per_layout
+def _by_octave(layout: Layout, device: torch.device) -> Buckets:
+    octaves = torch.frexp(layout.lengths.double()).exponent
+    groups = [(octaves == octave).nonzero()[:, 0] for octave in octaves.unique().tolist() if octave]
+    return Buckets.plan(layout, groups, device)
