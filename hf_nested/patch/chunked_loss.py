@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .cpu_matmul import add_linear, linear
+from .cpu_matmul import Linear, add_linear
 
 # Logits in a chunk. On a CPU, larger buffers come from the system page by page, each time they are allocated.
 CHUNK_ELEMENTS = {"cpu": 8_000_000, "other": 128_000_000}
@@ -22,7 +22,8 @@ def chunked_cross_entropy(
     bias: Tensor | None,
     target: Tensor,
     dtype: torch.dtype,
-    finish: Callable[[Tensor], Tensor] | None = None,
+    linear: Linear,
+    finish: Callable[[Tensor], Tensor] | None,
 ) -> Tensor:
     """The summed loss of `finish(linear(hidden, weight, bias))`, in fp32 at least. A target of -100 adds nothing.
 
@@ -30,9 +31,10 @@ def chunked_cross_entropy(
         hidden: (rows, features).
         target: (rows,).
         dtype: that of the matrix products.
+        linear: `F.linear`, or a faster route to it.
         finish: an element-wise function of the logits.
     """
-    return _ChunkedLoss.apply(hidden, weight, bias, target, dtype, finish)
+    return _ChunkedLoss.apply(hidden, weight, bias, target, dtype, linear, finish)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -40,7 +42,7 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, dtype: torch.dtype, finish: Any
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, dtype: torch.dtype, linear: Linear, finish: Any
     ) -> Tensor:
         exact = torch.promote_types(dtype, torch.float32)
         ctx.dtypes = [None if x is None else x.dtype for x in (hidden, weight, bias)]
@@ -71,7 +73,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if grads[0] is not None:
                 grads[0][rows] = linear(grad, weight.T)
             if grads[1] is not None:
-                add_linear(grads[1], grad.T, hidden[rows].T)
+                add_linear(grads[1], grad.T, hidden[rows].T, linear)
             if grads[2] is not None:
                 grads[2] += grad.sum(0, dtype=exact)
         ctx.save_for_backward(*grads)
@@ -83,4 +85,4 @@ class _ChunkedLoss(torch.autograd.Function):
         grads = (
             None if grad is None else (grad * scale).to(dtype) for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes)
         )
-        return (*grads, None, None, None)
+        return (*grads, None, None, None, None)

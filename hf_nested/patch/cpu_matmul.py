@@ -1,13 +1,15 @@
-"""fp32 matrix products through oneDNN, on the processors where torch's default library is slow.
+"""Faster fp32 matrix products on AMD's processors, where torch's default library, MKL, is slow.
 
-torch sends them to MKL, which uses AVX-512 only on Intel's processors. The route depends on the processor and the
-shapes alone, never on a timing, so that runs repeat. It reads each weight where it is, and keeps no copy.
+MKL uses AVX-512 only on Intel's processors, and elsewhere shares a product of few rows badly between threads. The
+route depends on the processor and the shapes alone, never on a timing, so that runs repeat. It reads each weight where
+it is, and keeps no copy.
 """
 
 from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,79 +21,94 @@ from transformers.pytorch_utils import Conv1D
 
 from .override import Override
 
+Linear = Callable[..., Tensor]
+
 SETTING = "HF_NESTED_CPU_MATMUL"
 # Multiply-adds below which oneDNN's slower start outweighs its speed.
-SMALLEST = 500_000
+ONEDNN_SMALLEST = 500_000
+# The blocked route: output features in a block, and the most rows and the smallest weight at which it wins.
+BLOCK, BLOCKED_ROWS, BLOCKED_WEIGHT = 32, 192, 100_000
 
 
-def is_chosen() -> bool:
+def chosen_linear() -> Linear:
+    """`F.linear`, or what stands in for it on this machine."""
+    routes: dict[str, Linear] = {"torch": F.linear, "onednn": onednn_linear, "blocked": blocked_linear}
     setting = os.environ.get(SETTING, "auto")
-    if setting not in ("auto", "onednn", "torch"):
-        raise ValueError(f"{SETTING} must be auto, onednn or torch, not {setting!r}")
-    return torch.backends.mkldnn.is_available() and (setting == "onednn" or (setting == "auto" and _mkl_is_slow()))
+    if setting != "auto" and setting not in routes:
+        raise ValueError(f"{SETTING} must be auto, {', '.join(routes)}, not {setting!r}")
+    return routes[_best_route() if setting == "auto" else setting]
 
 
 @cache
-def _mkl_is_slow() -> bool:
+def _best_route() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     vendor = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
-    return (
-        torch.backends.mkl.is_available()
-        and "AuthenticAMD" in vendor
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    )
+    if "AuthenticAMD" not in vendor or not torch.backends.mkl.is_available():
+        return "torch"
+    return "onednn" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "blocked"
 
 
-def _pays(input: Tensor, weight: Tensor) -> bool:
+def _is_plain(input: Tensor, weight: Tensor) -> bool:
     return (
         type(input) is Tensor
         and type(weight) in (Tensor, nn.Parameter)
         and input.is_cpu
         and input.dtype == weight.dtype == torch.float32
-        and input.numel() * len(weight) >= SMALLEST
-        and torch.backends.mkldnn.enabled
         and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing())
         and not torch._C._are_functorch_transforms_active()
     )
 
 
-def _onednn(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Through the oneDNN inside torch, which uses AVX-512 wherever there is one."""
+    usable = torch.backends.mkldnn.enabled and torch.backends.mkldnn.is_available()
+    if not (_is_plain(input, weight) and usable and input.numel() * len(weight) >= ONEDNN_SMALLEST):
+        return F.linear(input, weight, bias)
+    if torch.is_grad_enabled():
+        return _OneDnnLinear.apply(input, weight, bias)
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 
-class _Linear(torch.autograd.Function):
+def blocked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Few rows as a batch of products, one for each block of the weight, so that each thread streams its own part."""
+    if not _is_plain(input, weight) or torch.is_grad_enabled():
+        return F.linear(input, weight, bias)
+    outputs, features = weight.shape
+    if outputs * features < BLOCKED_WEIGHT or not 0 < input.numel() <= BLOCKED_ROWS * features or outputs < BLOCK:
+        return F.linear(input, weight, bias)
+    if input.shape[-1] != features or not weight.is_contiguous():
+        return F.linear(input, weight, bias)
+    blocks, rest = divmod(outputs, BLOCK)
+    whole = weight[:-rest] if rest else weight
+    products = torch.bmm(input.reshape(1, -1, features).expand(blocks, -1, -1), whole.view(blocks, BLOCK, features).mT)
+    output = products.transpose(0, 1).reshape(*input.shape[:-1], -1)
+    if rest:
+        output = torch.cat([output, F.linear(input, weight[-rest:])], -1)
+    return output if bias is None else output.add_(bias)
+
+
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        return _onednn(input, weight, bias)
+        return onednn_linear(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         rows, needs = grad.reshape(-1, grad.shape[-1]), ctx.needs_input_grad
         return (
-            _routed(grad, weight.T) if needs[0] else None,
-            _routed(rows.T, input.reshape(len(rows), -1).T) if needs[1] else None,
+            onednn_linear(grad, weight.T) if needs[0] else None,
+            onednn_linear(rows.T, input.reshape(len(rows), -1).T) if needs[1] else None,
             rows.sum(0) if needs[2] else None,
         )
 
 
-def _routed(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not _pays(input, weight):
-        return F.linear(input, weight, bias)
-    return _Linear.apply(input, weight, bias) if torch.is_grad_enabled() else _onednn(input, weight, bias)
-
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, by the faster route."""
-    return _routed(input, weight, bias) if is_chosen() else F.linear(input, weight, bias)
-
-
-def add_linear(total: Tensor, input: Tensor, weight: Tensor) -> None:
+def add_linear(total: Tensor, input: Tensor, weight: Tensor, linear: Linear) -> None:
     """`total += linear(input, weight)`, without a temporary where torch has a way."""
-    if total.dtype == input.dtype and not (is_chosen() and _pays(input, weight)):
+    if linear is not onednn_linear and total.dtype == input.dtype:
         total.addmm_(input, weight.T)
     else:
         total += linear(input, weight)
@@ -108,5 +125,7 @@ class LinearForward(Override):
 
     def forward(self, input: Tensor) -> Tensor:
         layer = self.module
-        weight = layer.weight if type(layer) is nn.Linear else layer.weight.T
-        return _routed(input, weight, layer.bias) if _pays(input, weight) else self.stock(input)
+        weight = layer.weight
+        if not _is_plain(input, weight):
+            return self.stock(input)
+        return self.linear(input, weight if type(layer) is nn.Linear else weight.T, layer.bias)

@@ -23,13 +23,15 @@ from .inputs import (
     ignore_missing_answers,
     nest,
     repad,
+    restarts,
     set_fills,
     tokens_of,
+    with_mask,
 )
 from .lm_head import deferring_logits
 from .override import Override, parameter_names
 from .padded import has_token_labels, needs_stock_attention, padded_layout, reads_padding, task_of
-from .pieces import in_pieces, one_by_one, piece_bounds
+from .pieces import as_dense, in_pieces, one_by_one, piece_bounds
 from .support import foreign_code
 
 logger = logging.getLogger("hf_nested")
@@ -112,7 +114,7 @@ class TaskForward(_ModelForward):
             )
         inputs = ignore_missing_answers(self._nest(inputs, layout), layout)
         needs_pad_token = model.config.pad_token_id is None and task_of(model).endswith("SequenceClassification")
-        with deferring_logits(model, inputs):
+        with deferring_logits(model, inputs, self.linear):
             return set_fills(_taking(route, self._without_pad_token if needs_pad_token else self.stock, **inputs))  # type: ignore[arg-type]
 
     def unpadded(self, inputs: Inputs, layout: Layout) -> Any:
@@ -122,7 +124,7 @@ class TaskForward(_ModelForward):
         return repad(_taking("unpadded", self.stock, **self._nest(inputs, layout)))
 
     def _nest(self, inputs: Inputs, layout: Layout) -> Inputs:
-        return nest(inputs, layout, TOKEN_INPUTS + TOKEN_LABELS * has_token_labels(self.module))
+        return with_mask(nest(inputs, layout, TOKEN_INPUTS + TOKEN_LABELS * has_token_labels(self.module)), layout)
 
     def _without_pad_token(self, **inputs: Any) -> Any:
         """Stock refuses to pool a batch without a pad token, so a twin of the model gets one that never occurs."""
@@ -138,21 +140,23 @@ class BaseForward(_ModelForward):
 
     def nested(self, inputs: Inputs, layout: Layout) -> Any:
         model, route = self.module, _route.get()
-        mask_is_ones = route == "nested" or inputs.get("attention_mask") is None
-        inputs = nest(inputs, layout, TOKEN_INPUTS)
         if route == "unpadded":
-            return self._packed(inputs, layout)
+            return self._packed(nest(inputs, layout, TOKEN_INPUTS), layout)
         if cache_of(inputs) is not None:
             raise ValueError("a stock cache holds a padded batch, so it cannot be used with nested input")
+        unmasked = route == "nested" or inputs.get("attention_mask") is None
+        inputs = nest(inputs | {"attention_mask": None} if unmasked else inputs, layout, TOKEN_INPUTS)
         if "use_cache" in parameter_names(type(model)):
             inputs["use_cache"] = False
         reason = (
             (None if interface.route(model.config) else "it has an attention function of its own")
-            or (None if mask_is_ones or inputs["attention_mask"].all() else "the mask has holes")
+            or (None if unmasked or inputs["attention_mask"].all() else "the mask has holes")
+            or ("its position_ids mark packed documents" if unmasked and restarts(inputs.get("position_ids")) else None)
             or needs_stock_attention(inputs, model.config)
-            or foreign_code(model)
         )
-        if reason is None:
+        if reason is None and layout.is_dense() and len(self._pieces(inputs, layout)) == 2:
+            return as_dense(self.stock, inputs, layout)
+        if (reason := reason or foreign_code(model)) is None:
             return self._packed(inputs, layout)
         logger.info("%s runs a nested batch one sequence at a time, because %s", type(model).__name__, reason)
         return one_by_one(self.stock, inputs, layout)
@@ -161,17 +165,23 @@ class BaseForward(_ModelForward):
         return repad(self._packed(nest(inputs, layout, TOKEN_INPUTS), layout))
 
     def _packed(self, inputs: Inputs, layout: Layout) -> Any:
-        model, device, positions = self.module, tokens_of(inputs).device, inputs.get("position_ids")
-        embeddings = getattr(model, "embeddings", None)  # BERT's family
-        if inputs.get("token_type_ids") is None and hasattr(embeddings, "token_type_ids"):
+        inputs = with_mask(inputs, layout)
+        if inputs.get("token_type_ids") is None and hasattr(getattr(self.module, "embeddings", None), "token_type_ids"):
             # Stock would expand its zeros to batch x length, and embed them all.
-            inputs["token_type_ids"] = wrap(torch.zeros(layout.total, dtype=torch.long, device=device), layout)
-        if device.type == "cpu" and not torch.is_grad_enabled() and layout.is_simple and positions is None:
-            is_decoder = embeddings is None or getattr(model.config, "is_decoder", False)
+            zeros = torch.zeros(layout.total, dtype=torch.long, device=tokens_of(inputs).device)
+            inputs["token_type_ids"] = wrap(zeros, layout)
+        bounds = self._pieces(inputs, layout)
+        return in_pieces(self.stock, inputs, layout, bounds) if len(bounds) > 2 else self.stock(**inputs)
+
+    def _pieces(self, inputs: Inputs, layout: Layout) -> list[int]:
+        """Inference on a CPU is faster in pieces, unless the whole batch is needed at once."""
+        model = self.module
+        if tokens_of(inputs).is_cpu and not torch.is_grad_enabled() and layout.is_simple:
+            is_decoder = not hasattr(model, "embeddings") or getattr(model.config, "is_decoder", False)
             may_cache = is_decoder and (inputs.get("use_cache") is not False or cache_of(inputs) is not None)
-            if not may_cache and len(bounds := piece_bounds(layout, model.config.hidden_size)) > 2:
-                return in_pieces(self.stock, inputs, layout, bounds)
-        return self.stock(**inputs)
+            if not may_cache and inputs.get("position_ids") is None:
+                return piece_bounds(layout, model.config.hidden_size)
+        return [0, layout.count]
 
 
 class OwnHeadForward(Override):

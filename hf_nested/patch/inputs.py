@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..tensor import Layout, NestedTensor
 from ..tensor.dispatch import describe
+from ..tensor.layout import CPU
 from ..tensor.nested import Options, wrap
 from ..tensor.padding import unpad
 from .compat import CACHE_NAMES
@@ -31,7 +32,7 @@ def tokens_of(inputs: Inputs) -> Any:
 
 
 def nest(inputs: Inputs, layout: Layout, names: tuple[str, ...]) -> Inputs:
-    """The per-token arguments `names`, all nested in `layout`, and a mask if there was none."""
+    """The per-token arguments `names`, all nested in `layout`."""
     tokens, nested = tokens_of(inputs), dict(inputs)
     grid = layout.batch_shape + layout.extent
     for name in names:
@@ -47,9 +48,23 @@ def nest(inputs: Inputs, layout: Layout, names: tuple[str, ...]) -> Inputs:
                 raise ValueError(f"{name} is {describe(value)}, but the tokens are {describe(tokens)}")
             if name != "position_ids":  # some RoPE scalings depend on the largest position, padding's included
                 nested[name] = wrap(unpad(value, layout), layout)
-    if nested.get("attention_mask") is None:
-        nested["attention_mask"] = wrap(torch.ones(layout.total, dtype=torch.long, device=tokens.device), layout)
     return nested
+
+
+def with_mask(inputs: Inputs, layout: Layout) -> Inputs:
+    """A nested mask is how the layout reaches the layers."""
+    if inputs.get("attention_mask") is not None:
+        return inputs
+    ones = torch.ones(layout.total, dtype=torch.long, device=tokens_of(inputs).device)
+    return inputs | {"attention_mask": wrap(ones, layout)}
+
+
+def restarts(positions: Any) -> bool:
+    """Whether positions jump inside a sequence. Without a mask, transformers takes that for the end of a document."""
+    if not isinstance(positions, NestedTensor):
+        return positions is not None and bool((positions.diff() != 1).any())
+    jumps = positions.host_values().diff() != 1
+    return bool((jumps & (positions.nested_layout.positions(CPU)[1:] > 0)).any())
 
 
 def ignore_missing_answers(inputs: Inputs, layout: Layout) -> Inputs:

@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 
 from . import cpu_matmul, interface
 from .forwards import BaseForward, OwnHeadForward, TaskForward
 from .layers import LayerForward
+from .lm_head import HeadForward
 from .override import Override
 from .support import base_of, has_stock_forward, is_layer, why_unsupported
 from .unsupported import PaddingForward
@@ -68,11 +70,13 @@ def _patch(model: Any) -> None:
                 module.config = own
     interface.route(base.config)
     BaseForward.install(base)
+    linear = cpu_matmul.chosen_linear()
     if model is not base:
-        (TaskForward if has_stock_forward(model) else OwnHeadForward).install(model)
-    routes_products = cpu_matmul.is_chosen()
+        (TaskForward if has_stock_forward(model) else OwnHeadForward).install(model, linear)
+        if linear is not F.linear and cpu_matmul.LinearForward.fits(head := model.get_output_embeddings()):
+            HeadForward.install(head, linear)
     for module in base.modules():
         if is_layer(module):
             LayerForward.install(module)
-        elif routes_products and cpu_matmul.LinearForward.fits(module):
-            cpu_matmul.LinearForward.install(module)
+        elif linear is not F.linear and cpu_matmul.LinearForward.fits(module):
+            cpu_matmul.LinearForward.install(module, linear)

@@ -20,9 +20,8 @@ from torch.utils import _pytree as pytree
 from ..tensor import NestedTensor
 from ..tensor.dispatch import Function
 from .chunked_loss import chunked_cross_entropy
-from .cpu_matmul import linear
+from .cpu_matmul import Linear, LinearForward
 from .inputs import IGNORE, TOKEN_LABELS, Inputs
-from .override import Override
 
 # While a labelled training step runs: its head, and how many labels it has at most.
 _step: ContextVar[tuple[nn.Module, int] | None] = ContextVar("hf_nested_labelled_step", default=None)
@@ -44,7 +43,7 @@ _CASTS = {"float", "double", "half", "bfloat16", "to", "clone", "contiguous"}
 
 
 @contextmanager
-def deferring_logits(model: Any, inputs: Inputs) -> Iterator[None]:
+def deferring_logits(model: Any, inputs: Inputs, linear: Linear) -> Iterator[None]:
     labels = [inputs[name] for name in TOKEN_LABELS if isinstance(inputs.get(name), NestedTensor)]
     head = model.get_output_embeddings() if labels and torch.is_grad_enabled() else None
     # Quantised, adapted, offloaded and sharded heads have more to their `forward` than a matrix product.
@@ -56,7 +55,7 @@ def deferring_logits(model: Any, inputs: Inputs) -> Iterator[None]:
     ):
         yield
         return
-    HeadForward.install(head)  # here, because resizing the vocabulary replaces the head
+    HeadForward.install(head, linear)  # here, because resizing the vocabulary replaces the head
     limit = int((labels[-1].host_values() != IGNORE).sum())
     if "_loss_function" in model.__dict__:  # the user's own, which may train on any position
         limit = labels[-1].numel()
@@ -67,23 +66,21 @@ def deferring_logits(model: Any, inputs: Inputs) -> Iterator[None]:
         _step.reset(token)
 
 
-class HeadForward(Override):
+class HeadForward(LinearForward):
     module: nn.Linear
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, NestedTensor):
-            return self.stock(input)
+            return self.stock(input) if self.previous else super().forward(input)
         head, step = self.module, _step.get()
-        if step is None or step[0] is not head or self.previous is not None or input.axis:
-            return (
-                self.stock(input)
-                if self.previous
-                else input.with_values(linear(input.values(), head.weight, head.bias))
-            )
+        if self.previous is not None or input.axis:
+            return self.stock(input)
+        if step is None or step[0] is not head:
+            return input.with_values(super().forward(input.values()))
         device = input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device) and input.dtype != torch.float64
         dtype = torch.get_autocast_dtype(device) if autocast else input.dtype
-        weights = _Weights(head.weight, head.bias, dtype)
+        weights = _Weights(head.weight, head.bias, dtype, self.linear)
         return DeferredLogits.of(_Recipe(input, weights, dtype, step[1]))
 
 
@@ -94,6 +91,7 @@ class _Weights:
     weight: Tensor
     bias: Tensor | None
     dtype: torch.dtype  # of the product
+    linear: Linear
     stamp: Tensor = field(init=False)
 
     def __post_init__(self) -> None:
@@ -142,7 +140,7 @@ class _Recipe:
             operands = (
                 None if x is None else x.to(weights.dtype) for x in (hidden.values(), weights.weight, weights.bias)
             )
-            return self.finish(linear(*operands))  # type: ignore[arg-type]
+            return self.finish(weights.linear(*operands))
 
 
 def _without_autocast(tensor: Tensor) -> Any:
@@ -282,6 +280,7 @@ def _cross_entropy(
             weights.bias,
             target[chosen],
             weights.dtype,
+            weights.linear,
             recipe.finish if recipe.steps else None,
         )
     loss = total

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 
 class Override:
@@ -17,9 +18,10 @@ class Override:
     refers to its module, so a copy or a pickle of the model gets overrides that refer to the copy.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, linear: Callable[..., Tensor]) -> None:
         self.module = module
         self.previous: Callable[..., Any] | None = module.__dict__.get("forward")
+        self.linear = linear  # see cpu_matmul
         self.active = True
 
     @staticmethod
@@ -27,9 +29,9 @@ class Override:
         return module.__dict__.get("_hf_nested")
 
     @classmethod
-    def install(cls, module: nn.Module) -> None:
+    def install(cls, module: nn.Module, linear: Callable[..., Tensor] = F.linear) -> None:
         if cls.of(module) is None:
-            override = cls(module)
+            override = cls(module, linear)
             module.__dict__.update(
                 forward=override, _hf_nested=override, _replicate_for_data_parallel=override.replicate
             )

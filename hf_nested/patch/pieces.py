@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..tensor import Layout, NestedTensor, as_nested_tensor
 from ..tensor.nested import wrap
-from .inputs import Inputs
+from .inputs import Inputs, map_outputs
 
 # Tokens x hidden size in a piece. The feed-forward activations of a piece then stay in the processor's cache, and
 # below the size at which malloc returns memory to the system after each use.
@@ -52,6 +52,13 @@ def in_pieces(run: Callable[..., Any], inputs: Inputs, layout: Layout, bounds: l
         return torch.cat(parts)
 
     return _joined(outputs, join)
+
+
+def as_dense(run: Callable[..., Any], inputs: Inputs, layout: Layout) -> Any:
+    """`run` on sequences of one length as the dense batch that they are, which spares the cost of nesting."""
+    grid = layout.count, layout.width
+    outputs = run(**{k: x.values().unflatten(0, grid) if isinstance(x, NestedTensor) else x for k, x in inputs.items()})
+    return map_outputs(outputs, lambda name, x: x if name == "pooler_output" else wrap(x.flatten(0, 1), layout))
 
 
 def one_by_one(run: Callable[..., Any], inputs: Inputs, layout: Layout) -> Any:

@@ -120,6 +120,10 @@ class Layout:
     def longest(self) -> int:
         return int(self.lengths.max()) if self.count else 0
 
+    def is_dense(self) -> bool:
+        """Whether this is a flat batch of sequences that fill their padded tensor."""
+        return self.is_simple and 0 < self.total == self.count * self.width
+
     def same_members(self, other: Layout) -> bool:
         """Whether the members have the same sizes and grouping, wherever their padding is."""
         if self.sizes is not other.sizes and not _equal(self.sizes, other.sizes):

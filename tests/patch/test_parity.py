@@ -153,6 +153,14 @@ def test_positions_and_token_types_from_the_caller(model_type):
     assert_close(patched(**batch).last_hidden_state[real], expected)
 
 
+def test_positions_that_restart_keep_documents_apart():
+    stock, patched = tiny.pair("llama", "LM", use_cache=False)
+    rows = tiny.examples(stock, (7, 3))
+    rows[0]["position_ids"], rows[1]["position_ids"] = torch.tensor([0, 1, 2, 0, 1, 2, 3]), torch.arange(3)
+    for member, row in zip(patched(**tiny.nested(rows)).logits, rows):
+        assert_close(member, stock(row["input_ids"][None], position_ids=row["position_ids"][None]).logits[0])
+
+
 def test_rope_scaling_follows_the_padded_batch():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     stock, patched = tiny.pair("llama", rope_parameters=rope, max_position_embeddings=6)

@@ -43,6 +43,8 @@ def _reduce(func: Function, input: NestedTensor, dim: Dims, keepdim: bool, segme
         return like(input, result) if keepdim else without(input, result, dims)
     if len(dims) - len(regular) == input.batch_rank + len(span):
         return with_kept_dims(dense(input.values(), [input.axis, *(buffer_dim(input, d) for d in regular)], False))
+    if dims == [1] and input.axis == 0 and layout.is_dense():
+        return dense(input.values().unflatten(0, (layout.count, layout.width)), dims, keepdim)
     if dims[0] < input.batch_rank or len(dims) - len(regular) < len(span):
         inner, all_ragged = [d - 1 for d in dims], set(input.ragged_dims) <= set(dims)
         return along_members(func, input, dims, lambda member: dense(member, inner, keepdim), all_ragged)

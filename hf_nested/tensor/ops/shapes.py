@@ -71,6 +71,12 @@ def reshape_as(func: Function, input: Tensor, other: Tensor) -> Tensor:
     return input.reshape(other.shape)
 
 
+@implements("atleast_1d atleast_2d")
+def at_least(func: Function, *tensors: Tensor) -> Any:
+    results = tuple(tensor if isinstance(tensor, NestedTensor) else func(tensor) for tensor in tensors)
+    return results[0] if len(results) == 1 else results
+
+
 @implements("flatten")
 def flatten(func: Function, input: NestedTensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     start, end, shape = canonical(start_dim, input.dim()), canonical(end_dim, input.dim()), input._shape
