@@ -1,0 +1,1 @@
+"""The benchmark harness: `python -m benchmarks configs/benchmarks/cpu.yaml`."""

@@ -1,0 +1,142 @@
+"""The ways to run a batch. Each takes a stock model and returns a step: from examples to a loss or to embeddings.
+
+A step includes its collation and, in training, the backward pass.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AttentionInterface, DataCollatorWithFlattening
+
+from hf_nested import NestedCollator, NestedTensor, patch_model
+from hf_nested.attention import CAUSAL, FULL, varlen_attention
+from hf_nested.patch.cpu_matmul import SETTING
+from hf_nested.tensor import Layout
+
+from .workloads import Batch
+
+Step = Callable[[Batch], Tensor]
+
+
+def twin(model: Any) -> Any:
+    """Another model on the same parameters, so that every contender reads the same memory."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
+def _run(model: Any, inputs: dict[str, Any], pool: Callable[[Any], Tensor]) -> Tensor:
+    inputs = {name: x.to(model.device, non_blocking=True) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    if not model.training:
+        with torch.inference_mode():
+            return pool(model(**inputs).last_hidden_state)
+    loss = model(**inputs).loss
+    loss.backward()
+    return loss.detach()
+
+
+def padded(model: Any) -> Step:
+    def step(batch: Batch) -> Tensor:
+        fills = {"input_ids": model.config.pad_token_id or 0, "labels": -100}
+        inputs = {name: pad_sequence([torch.tensor(x[name]) for x in batch], True, fills[name]) for name in batch[0]}
+        lengths = torch.tensor([[len(example["input_ids"])] for example in batch])
+        mask = inputs["attention_mask"] = (torch.arange(int(lengths.max())) < lengths).long()
+        return _run(model, inputs, lambda hidden: ((mask / lengths).to(hidden)[:, None] @ hidden)[:, 0])
+
+    return step
+
+
+def one_at_a_time(model: Any) -> Step:
+    def step(batch: Batch) -> Tensor:
+        results, extra = [], {}
+        if model.training:
+            extra["num_items_in_batch"] = sum(label != -100 for example in batch for label in example["labels"][1:])
+        for example in batch:
+            inputs = {name: torch.tensor([values]) for name, values in example.items()}
+            results.append(_run(model, inputs | extra, lambda hidden: hidden.mean(1)))
+        return torch.stack(results).sum() if model.training else torch.cat(results)
+
+    return step
+
+
+def flattened(model: Any, varlen: bool = False) -> Step:
+    collator = DataCollatorWithFlattening()
+
+    def step(batch: Batch) -> Tensor:
+        lengths, inputs = [len(example["input_ids"]) for example in batch], dict(collator(batch))
+        if not model.training:
+            del inputs["labels"]
+        if varlen:
+            inputs["boundaries"] = Layout.of(lengths)
+        return _run(model, inputs, lambda hidden: NestedTensor.from_values(hidden[0], lengths).mean(1))
+
+    return step
+
+
+def flattened_varlen(model: Any) -> Step:
+    """Flattened batches on our attention kernel, as they run where flash-attn is installed."""
+
+    def attention(module: Any, *states: Tensor, boundaries: Layout, scaling: float, **kwargs: Any) -> Any:
+        query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in states[:3])
+        band = CAUSAL if module.is_causal else FULL
+        return varlen_attention(query, key, value, boundaries, band=band, scale=scaling).unsqueeze(0), None
+
+    AttentionInterface.register("boundaries", attention)
+    model = twin(model)
+    model.config._attn_implementation = "boundaries"
+    return flattened(model, varlen=True)
+
+
+def trl_padding_free(model: Any) -> Step:
+    """`SFTTrainer`'s own collator and loss."""
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+    from trl import SFTConfig, SFTTrainer
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"end": 0})), eos_token="end")
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"bf16": False, "gradient_checkpointing": False, "use_cpu": model.device.type == "cpu"}
+        arguments = SFTConfig(folder, padding_free=True, max_length=None, report_to=[], **settings)
+        data = Dataset.from_list([{"input_ids": [0, 0]}])
+        trainer = SFTTrainer(twin(model), arguments, train_dataset=data, processing_class=tokenizer)
+
+    def step(batch: Batch) -> Tensor:
+        loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(trainer.data_collator(batch)))
+        loss.backward()
+        return loss.detach()
+
+    return step
+
+
+def nested(model: Any) -> Step:
+    collator = NestedCollator()
+    return lambda batch: _run(model, collator(batch), lambda hidden: hidden.mean(1))
+
+
+def _patched(contender: Callable[[Any], Step], route: str, model: Any) -> Step:
+    with mock.patch.dict(os.environ, {SETTING: route}):
+        return contender(patch_model(twin(model)))
+
+
+OURS: dict[str, Callable[[Any], Step]] = {
+    "nested": partial(_patched, nested, "auto"),
+    "nested, torch's matmul": partial(_patched, nested, "torch"),
+    "patched, padded input": partial(_patched, padded, "auto"),
+}
+ALTERNATIVES: dict[str, Callable[[Any], Step]] = {
+    "padded": padded,
+    "sorted": padded,  # on other batches: see Workload.by_length
+    "one at a time": one_at_a_time,
+    "flattened": flattened,
+    "flattened, varlen kernel": flattened_varlen,
+    "TRL padding-free": trl_padding_free,
+}

@@ -1,0 +1,53 @@
+"""Time and memory."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+def median_seconds(
+    jobs: Mapping[str, Sequence[Callable[[], Any]]], rounds: int, device: str = "cpu", reset: Callable[[], Any] = dict
+) -> dict[str, float]:
+    """For each name, the sum over its jobs of their median times.
+
+    Names take turns job by job, and the one that goes first rotates, so that a machine's slow spells hit all alike.
+    """
+    samples: dict[str, list[list[float]]] = {name: [[] for _ in steps] for name, steps in jobs.items()}
+    names = list(jobs)
+    for _, index in itertools.product(range(rounds), range(max(map(len, jobs.values())))):
+        names = names[1:] + names[:1]
+        for name in (name for name in names if index < len(jobs[name])):
+            reset()
+            _wait(device)
+            start = time.perf_counter()
+            jobs[name][index]()
+            _wait(device)
+            samples[name][index].append(time.perf_counter() - start)
+    return {name: sum(map(statistics.median, times)) for name, times in samples.items()}
+
+
+def with_peak_bytes(job: Callable[[], Result], device: str = "cpu") -> tuple[Result, int]:
+    """Run `job`. Also returns the most tensor memory that it held at once, beyond what was there before."""
+    gc.collect()
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return job(), torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        result = job()
+    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")  # type: ignore[union-attr]
+    return result, max(itertools.accumulate((size for _, size in events), initial=0))
+
+
+def _wait(device: str) -> None:
+    if device != "cpu":
+        torch.cuda.synchronize()
