@@ -18,7 +18,9 @@ from .workloads import read_workloads
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("config", type=Path)
-    parser.add_argument("--data", type=Path, help="a folder of JSON Lines files; by default, random tokens of real lengths")
+    parser.add_argument(
+        "--data", type=Path, help="a folder of JSON Lines files; by default, random tokens of real lengths"
+    )
     parser.add_argument("--only", default="", help="run the workloads whose name contains this")
     options = parser.parse_args(arguments)
     workloads = [workload for workload in read_workloads(options.config) if options.only in workload.name]

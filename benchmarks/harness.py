@@ -74,7 +74,11 @@ def table(results: list[Result]) -> str:
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for result in results:
-        rivals = {r.contender: r.tokens_per_second for r in results if r.workload == result.workload and r.exact and r.contender in ALTERNATIVES}
+        rivals = {
+            r.contender: r.tokens_per_second
+            for r in results
+            if r.workload == result.workload and r.exact and r.contender in ALTERNATIVES
+        }
         speed, ours = result.tokens_per_second, result.contender in OURS
         cells = (
             result.workload,

@@ -63,7 +63,7 @@ def build(model_type, head="", attention=None, **overrides):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.dim() > 1:
-                parameter.normal_(std=1 if "emb" in name or ".w" in name else 32**-0.5)
+                parameter.normal_(std=1 if "emb" in name or name.endswith(("wte.weight", "wpe.weight")) else 32**-0.5)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
     for module in model.modules():

@@ -42,7 +42,14 @@ class _ChunkedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, dtype: torch.dtype, linear: Linear, finish: Any
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        dtype: torch.dtype,
+        linear: Linear,
+        finish: Any,
     ) -> Tensor:
         exact = torch.promote_types(dtype, torch.float32)
         ctx.dtypes = [None if x is None else x.dtype for x in (hidden, weight, bias)]

@@ -97,7 +97,9 @@ def test_another_attention_implementation_after_patching():
         model.set_attn_implementation("eager")
     batch = tiny.padded(tiny.examples(stock))
     assert is_unpadded(patched, batch)
-    assert_close(patched(**batch, output_attentions=True).attentions[0], stock(**batch, output_attentions=True).attentions[0])
+    assert_close(
+        patched(**batch, output_attentions=True).attentions[0], stock(**batch, output_attentions=True).attentions[0]
+    )
     assert unpatch_model(patched).config._attn_implementation == "eager"
 
 

@@ -30,12 +30,19 @@ def test_no_tokens_by_vocabulary_tensor_exists(model_type, autocast):
         outputs.loss.backward()
     assert watch.largest <= 32 * VOCAB
     assert isinstance(outputs.logits, NestedTensor)
-    assert (outputs.logits.shape, outputs.logits.dtype, outputs.logits.requires_grad) == ((3, 50, VOCAB), torch.float32, True)
+    assert (outputs.logits.shape, outputs.logits.dtype, outputs.logits.requires_grad) == (
+        (3, 50, VOCAB),
+        torch.float32,
+        True,
+    )
 
 
 def test_only_labelled_positions_are_projected():
     patched = tiny.pair("llama", "LM", vocab_size=VOCAB)[1]
-    rows = [{"input_ids": [5] * 30, "labels": [-100] * 27 + [5] * 3}, {"input_ids": [6] * 9, "labels": [6, 6] + [-100] * 7}]
+    rows = [
+        {"input_ids": [5] * 30, "labels": [-100] * 27 + [5] * 3},
+        {"input_ids": [6] * 9, "labels": [6, 6] + [-100] * 7},
+    ]
     with tiny.Watch() as watch:
         patched(**tiny.nested(rows))
     assert watch.rows == {39, 4}  # the layers, and the labelled rows

@@ -6,7 +6,14 @@ import logging
 import pytest
 import torch
 from torch import nn
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, BertModel, BertPreTrainedModel, DynamicCache
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    BertModel,
+    BertPreTrainedModel,
+    DynamicCache,
+)
 
 from hf_nested import NestedTensor, nested_tensor, patch_model
 from hf_nested.patch.compat import cache_of
@@ -83,7 +90,10 @@ def test_a_mask_of_segment_numbers_and_padding_on_both_sides(model_type):
 
 def test_a_nested_mask_with_a_hole():
     stock, patched = tiny.pair("mistral", "LM")
-    rows = [{"input_ids": [5, 6, 7, 8, 9, 1], "attention_mask": [1, 0, 1, 1, 1, 0]}, {"input_ids": [9], "attention_mask": [1]}]
+    rows = [
+        {"input_ids": [5, 6, 7, 8, 9, 1], "attention_mask": [1, 0, 1, 1, 1, 0]},
+        {"input_ids": [9], "attention_mask": [1]},
+    ]
     expected = stock(**{name: torch.tensor([values]) for name, values in rows[0].items()}).logits[0, :5]
     assert_close(patched(**tiny.nested(rows)).logits[0], expected)
 
@@ -133,7 +143,9 @@ def test_code_that_the_user_adds_sees_batch_by_length(change):
 
 
 def test_an_attention_function_of_the_users_own():
-    AttentionInterface.register("averaging", lambda module, q, k, v, mask, **kwargs: (q.cumsum(2).transpose(1, 2), None))
+    AttentionInterface.register(
+        "averaging", lambda module, q, k, v, mask, **kwargs: (q.cumsum(2).transpose(1, 2), None)
+    )
     stock, patched = tiny.pair("llama")
     for model in (stock, patched):
         model.set_attn_implementation("averaging")
@@ -161,7 +173,14 @@ def test_a_head_of_the_users_own_may_read_padding():
 
 @pytest.mark.parametrize("model_type", ["opt", "mamba"])
 def test_other_model_types_warn_and_run_the_stock_way(model_type):
-    config = AutoConfig.for_model(model_type, vocab_size=tiny.VOCAB, hidden_size=32, num_hidden_layers=1, num_attention_heads=4, word_embed_proj_dim=32)
+    config = AutoConfig.for_model(
+        model_type,
+        vocab_size=tiny.VOCAB,
+        hidden_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        word_embed_proj_dim=32,
+    )
     stock = AutoModelForCausalLM.from_config(config).eval()
     with pytest.warns(UserWarning, match=f"{model_type}' is not supported"):
         patched = patch_model(copy.deepcopy(stock))

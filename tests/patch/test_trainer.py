@@ -66,8 +66,12 @@ def assert_same_predictions(ours, theirs):
     assert ours.metrics["test_loss"] == pytest.approx(theirs.metrics["test_loss"], rel=1e-4)
 
 
-@pytest.mark.parametrize("settings", [{}, {"eval_accumulation_steps": 2}, {"per_device_eval_batch_size": 64}, {"count": 90}])
-@pytest.mark.parametrize(("model_type", "head"), [("llama", "LM"), ("bert", "TokenClassification"), ("gpt2", "SequenceClassification")])
+@pytest.mark.parametrize(
+    "settings", [{}, {"eval_accumulation_steps": 2}, {"per_device_eval_batch_size": 64}, {"count": 90}]
+)
+@pytest.mark.parametrize(
+    ("model_type", "head"), [("llama", "LM"), ("bert", "TokenClassification"), ("gpt2", "SequenceClassification")]
+)
 def test_prediction(tmp_path, model_type, head, settings):
     assert_same_predictions(*trainers(tmp_path, model_type, head, **settings))
 
@@ -93,7 +97,9 @@ def test_answer_spans_never_fall_on_padding(tmp_path):
 
 def test_two_processes(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    subprocess.run([*launch, "--master-port=29617", "-m", "tests.patch.test_trainer", str(tmp_path)], check=True, timeout=300)
+    subprocess.run(
+        [*launch, "--master-port=29617", "-m", "tests.patch.test_trainer", str(tmp_path)], check=True, timeout=300
+    )
 
 
 if __name__ == "__main__":  # in each of two processes. The last batch of a prediction is uneven.
