@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from ..tensor import Layout
@@ -14,15 +15,18 @@ class Band(NamedTuple):
     """How many keys before and after its own position a query sees. None means all of them.
 
     Positions align at the end: the last query is at the last key. A causal window of W tokens is `Band(W - 1, 0)`.
+    With `chunk`, a query also sees only its own chunk of that many positions, counted from the sequence's first key.
     """
 
     left: int | None = None
     right: int | None = None
+    chunk: int | None = None
 
     def within(self, queries: int, keys: int) -> Band:
-        """This band without the limits that sequences of these lengths never reach, which kernels are faster without."""
+        """This band without the limits that sequences of these lengths never reach: kernels are faster so."""
         left = None if self.left is None or self.left >= keys - 1 else self.left
-        return Band(left, None if self.right and self.right >= queries - 1 else self.right)
+        right = None if self.right and self.right >= queries - 1 else self.right
+        return Band(left, right, self.chunk)
 
 
 FULL = Band()
@@ -36,10 +40,16 @@ class Call:
     value: Tensor  # (key tokens, key heads, value size)
     queries: Layout
     keys: Layout
-    band: Band
+    band: Band  # never with chunks, which have become sequences by now
     scale: float
     softcap: float | None
     dropout: float
+    sinks: Tensor | None = None  # (heads,)
+    bias: Tensor | None = None  # (heads, longest queries, longest keys)
+
+    def needs_gradient(self) -> bool:
+        inputs = (self.query, self.key, self.value, self.sinks, self.bias)
+        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
 
     def boundaries(self) -> tuple[Tensor, Tensor, int, int]:
         """`cu_seqlens` and `max_seqlen` of queries and keys. The maxima are host integers, so nothing waits."""

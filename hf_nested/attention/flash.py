@@ -42,6 +42,7 @@ def _fits_flash(call: Call) -> bool:
         and call.query.dtype in (torch.float16, torch.bfloat16)
         and call.value.shape[-1] == size
         and not too_large
+        and call.bias is None
         and _has_no_empty_sequence(call)
     )
 
@@ -60,7 +61,7 @@ def _aligned(call: Call) -> list[Tensor]:
 
 def _window(call: Call) -> tuple[int, int] | None:
     """The band as FlashAttention takes it. An open side is given as a reach that no sequence has."""
-    left, right = call.band
+    left, right, _ = call.band
     if call.band in (FULL, CAUSAL):
         return None
     reach = max(call.queries.longest(), call.keys.longest())
@@ -75,17 +76,40 @@ class TorchFlash:
 
     def __call__(self, call: Call) -> Tensor:
         left, right = _window(call) or (None, None)
-        output, *_ = torch.ops.aten._flash_attention_forward(
-            *_aligned(call),
-            *call.boundaries(),
-            call.dropout,
-            call.band.right == 0,
-            False,
-            scale=call.scale,
-            window_size_left=left,
-            window_size_right=right,
-        )
+        arguments = (*call.boundaries(), call.dropout, call.band.right == 0)
+        options = {"scale": call.scale, "window_size_left": left, "window_size_right": right}
+        if call.sinks is None:
+            output, *_ = torch.ops.aten._flash_attention_forward(*_aligned(call), *arguments, False, **options)
+        else:
+            output = _FlashWithSinks.apply(*_aligned(call), call.sinks.float(), arguments, options)
         return output[..., : call.value.shape[-1]]
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """A sink only adds to the softmax's denominator, whose logarithm the kernel returns and its backward pass takes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, arguments: tuple, options: dict
+    ) -> Tensor:
+        # A maximum of one query takes a shortcut that regroups the heads, and with them the logarithms.
+        ctx.arguments, ctx.options = (*arguments[:2], max(arguments[2], 2), *arguments[3:]), options
+        output, lse, rng_state, unused, _ = torch.ops.aten._flash_attention_forward(
+            query, key, value, *ctx.arguments, False, **options
+        )
+        output = (output * torch.sigmoid(lse.T - sinks)[..., None]).to(output.dtype)
+        ctx.save_for_backward(query, key, value, output, torch.logaddexp(lse, sinks[:, None]), rng_state, unused, sinks)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, lse, rng_state, unused, sinks = ctx.saved_tensors
+        grads = torch.ops.aten._flash_attention_backward(
+            grad.contiguous(), query, key, value, output, lse, *ctx.arguments, rng_state, unused, **ctx.options
+        )
+        grad_sinks = -(torch.exp(sinks - lse.T) * (grad.float() * output).sum(-1)).sum(0)
+        return *grads, grad_sinks, None, None
 
 
 class TorchEfficient:
@@ -101,7 +125,7 @@ class TorchEfficient:
             architecture >= 50
             and call.query.dtype in dtypes
             and (call.band == FULL or (call.band == CAUSAL and call.queries is call.keys))
-            and call.softcap is None
+            and call.softcap is call.sinks is call.bias is None
             and call.dropout == 0
             and _has_no_empty_sequence(call)
             and call.queries.count < 2**16  # the grid has one block for each sequence along its third axis
@@ -120,7 +144,7 @@ class TorchEfficient:
             *call.boundaries(),
             0.0,
             int(call.band == CAUSAL),
-            torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value)),
+            call.needs_gradient(),
             scale=call.scale,
         )
         return output[0, ..., : call.value.shape[-1]]
@@ -132,8 +156,12 @@ class FlashKernel:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.parameters = set(inspect.signature(function).parameters)
+        self.sinks_name = "s_aux" if "s_aux" in self.parameters else "learnable_sink"
 
     def accepts(self, call: Call) -> bool:
+        # These kernels read sinks as bf16, and a signature does not say whether their backward pass knows of them.
+        if call.sinks is not None and (call.sinks.dtype != torch.bfloat16 or call.needs_gradient()):
+            return False
         both = call.softcap is not None and call.dropout > 0  # FlashAttention-2 has each, but not together
         return _fits_flash(call) and not both and self.parameters.issuperset(self._features(call))
 
@@ -145,10 +173,10 @@ class FlashKernel:
         output = self.function(*_aligned(call), softmax_scale=call.scale, causal=call.band.right == 0, **options)
         return (output[0] if isinstance(output, tuple) else output)[..., : call.value.shape[-1]]
 
-    @staticmethod
-    def _features(call: Call) -> dict[str, Any]:
+    def _features(self, call: Call) -> dict[str, Any]:
         features = {"window_size": _window(call), "softcap": call.softcap, "dropout_p": call.dropout}
-        return {name: value for name, value in features.items() if value}
+        sinks = {} if call.sinks is None else {self.sinks_name: call.sinks.contiguous()}
+        return {name: value for name, value in features.items() if value} | sinks
 
 
 class InstalledFlashAttn:

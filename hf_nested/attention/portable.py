@@ -1,28 +1,15 @@
-"""Attention from torch's dense kernels: the CPU path, and the last resort on other devices.
-
-Neighbours of equal length share a call without a copy. Where that would still be many small calls, sequences of
-similar length are gathered into blocks first.
-"""
+"""Attention from torch's dense kernels: the CPU path, and the last resort on other devices."""
 
 from __future__ import annotations
 
-from itertools import groupby
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensor import Layout
-from ..tensor.buckets import Buckets
-from ..tensor.layout import CPU, per_layout
-from .call import CAUSAL, FULL, Call
-
-# What a call costs, counted in elements of the query that could be gathered meanwhile.
-CALL_COST = {"cpu": 20_000, "other": 2_000_000}
-# Padding a sequence by one token costs one gathered row, and one more for about this many keys that it attends to.
-KEYS_PER_ROW = 24
-# Queries in a tile. Tiles skip the keys outside a window, and bound the scores that exist at once.
-TILE = 128
+from .blocks import Block, Kernel, Tile, plan
+from .call import Call
 
 
 class Portable:
@@ -30,96 +17,73 @@ class Portable:
         return True
 
     def __call__(self, call: Call) -> Tensor:
-        query, device = call.query, call.query.device
-        plan = None
-        if call.queries is call.keys and call.queries.count > 2:
-            rows_per_call = CALL_COST["cpu" if query.is_cpu else "other"] // (query.shape[1] * query.shape[2])
-            plan = _plan_blocks(call.queries, rows_per_call, device)
-        if plan is None:
-            return _in_place(call)
-        buckets, masks = plan
-        blocks = zip(buckets.split(query), buckets.split(call.key), buckets.split(call.value), masks)
-        return buckets.merge([_attend(call, *block) for block in blocks])
+        query, key, value = call.query, call.key, call.value
+        plain = call.softcap is call.sinks is call.bias is None
+        kernel = Kernel(query.shape[1] * query.shape[2], query.dtype, query.device, plain)
+        planned = plan(call.queries, None if call.keys is call.queries else call.keys, call.band, kernel)
+        blocks = planned.blocks
+        if planned.queries is not None and planned.keys is not None:
+            parts = zip(blocks, planned.queries.split(query), planned.keys.split(key), planned.keys.split(value))
+            return planned.queries.merge([_attend(call, *part) for part in parts])
+        queries, keys = [(b.count, b.queries) for b in blocks], [(b.count, b.keys) for b in blocks]
+        parts = zip(blocks, _views(query, queries), _views(key, keys), _views(value, keys))
+        return _join([_attend(call, *part).flatten(0, 1) for part in parts], 0)
 
 
-def _in_place(call: Call) -> Tensor:
-    pairs = zip(call.queries.length_list(), call.keys.length_list())
-    runs = [(len(list(run)), queries, keys) for (queries, keys), run in groupby(pairs)]
-    query_rows, key_rows = [count * n for count, n, _ in runs], [count * n for count, _, n in runs]
-    parts = zip(runs, call.query.split(query_rows), call.key.split(key_rows), call.value.split(key_rows))
-    outputs = [
-        _attend(call, q.view(count, m, *q.shape[1:]), k.view(count, n, *k.shape[1:]), v.view(count, n, *v.shape[1:]))
-        for (count, m, n), q, k, v in parts
-    ]
-    return outputs[0].flatten(0, 1) if len(outputs) == 1 else torch.cat([output.flatten(0, 1) for output in outputs])
+def _views(rows: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+    parts = [rows] if len(shapes) == 1 else rows.split_with_sizes([count * length for count, length in shapes])
+    return [part.view(*shape, *rows.shape[1:]) for part, shape in zip(parts, shapes)]
 
 
-@per_layout
-def _plan_blocks(
-    layout: Layout, rows_per_call: int, device: torch.device
-) -> tuple[Buckets, list[Tensor | None]] | None:
-    """Blocks and the masks of their real keys, or None if running in place is cheaper."""
-    lengths = layout.length_list()
-    in_place = rows_per_call * sum(1 for _ in groupby(lengths))
-    if in_place <= layout.total:
-        return None
-    groups: list[list[int]] = []
-    width, wasted, cost = 0, 0.0, float(layout.total)
-    for member in sorted(range(layout.count), key=lengths.__getitem__, reverse=True):
-        waste = (width - lengths[member]) * (1 + (width + lengths[member]) / KEYS_PER_ROW)
-        if not groups or wasted + waste > rows_per_call:
-            groups.append([])
-            width, wasted, waste = lengths[member], 0.0, 0.0
-            cost += rows_per_call
-        groups[-1].append(member)
-        wasted, cost = wasted + waste, cost + waste
-    if cost >= in_place:
-        return None
-    members = [torch.tensor(group, device=CPU) for group in groups]
-    masks = [torch.arange(lengths[group[0]], device=CPU) < layout.sizes[index] for group, index in zip(groups, members)]
-    on_device = [None if mask.all() else mask[:, None, None].to(device, non_blocking=True) for mask in masks]
-    return Buckets.plan(layout, members, device), on_device
+def _join(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim)
 
 
-def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, real_keys: Tensor | None = None) -> Tensor:
-    """Dense attention on (sequences, length, heads, size). `real_keys` is (sequences, 1, 1, length)."""
+def _attend(call: Call, block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Dense attention on (sequences, length, heads, size)."""
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    queries, keys = query.shape[2], key.shape[2]
-    band = call.band.within(queries, keys)
-    if band.right == 0:
-        real_keys = None  # the padding follows every real query
-    if call.softcap is None and queries and keys and (band == FULL or (band == CAUSAL and queries == keys)):
-        return _kernel(call, query, key, value, real_keys, causal=band == CAUSAL).transpose(1, 2)
-
-    # Queries before the first that reaches a key get zeros.
-    shift = keys - queries
-    blind = queries if not keys else 0 if band.right is None else min(max(-shift - band.right, 0), queries)
-    tiles = [value.new_zeros(len(query), blind, query.shape[1], value.shape[3])]
-    for first, tile in zip(range(blind, queries, TILE), query[:, :, blind:].split(TILE, 2)):
-        last = first + tile.shape[2]
-        low = 0 if band.left is None else max(first + shift - band.left, 0)
-        high = keys if band.right is None else min(last + shift + band.right, keys)
-        mask = torch.ones(last - first, high - low, dtype=torch.bool, device=query.device)
-        if band.left is not None:
-            mask.triu_(first + shift - low - band.left)
-        if band.right is not None:
-            mask.tril_(first + shift - low + band.right)
-        if real_keys is not None:  # padded queries keep the whole band, so that none is left without keys
-            mask = mask & (real_keys[..., low:high] | ~real_keys[..., first:last].mT)
-        tiles.append(_kernel(call, tile, key[:, :, low:high], value[:, :, low:high], mask).transpose(1, 2))
-    return torch.cat(tiles, 1)
+    outputs = []
+    tiled: Sequence[Tensor] = [query]
+    if block.blind or len(block.tiles) > 1:
+        blind, *tiled = query.split([block.blind, *(tile.rows.stop - tile.rows.start for tile in block.tiles)], 2)
+        outputs.append((blind @ key[:, :1, :0].mT @ value[:, :1, :0]).transpose(1, 2))  # zeros, but part of the graph
+    for tile, rows in zip(block.tiles, tiled):
+        whole = tile.columns == slice(0, block.keys)
+        reached = (key, value) if whole else (key[:, :, tile.columns], value[:, :, tile.columns])
+        outputs.append(_dense(call, tile, rows, *reached).transpose(1, 2))
+    return _join(outputs, 1)
 
 
-def _kernel(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False) -> Tensor:
-    group = query.shape[1] // key.shape[1]
-    if group > 1 and (call.softcap is not None or not query.is_cpu):  # on CUDA, enable_gqa rules out the fast kernels
-        key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
-    if call.softcap is None:
+def _dense(call: Call, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    mask = tile.mask()
+    if call.bias is not None:
+        bias = call.bias[None, :, tile.rows, tile.columns]
+        # A copy either way, because CUDA kernels need a mask that starts on an aligned address.
+        mask = bias.clone(memory_format=torch.contiguous_format) if mask is None else bias + mask
+    # Only the CPU kernel takes a mask that is more precise than the query.
+    if call.softcap is call.sinks is None and (mask is None or query.is_cpu or mask.dtype == query.dtype):
+        group = query.shape[1] // key.shape[1]
+        if group > 1 and not query.is_cpu:  # on CUDA, enable_gqa rules out the fast kernels
+            key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
         return F.scaled_dot_product_attention(
-            query, key, value, mask, call.dropout, causal, scale=call.scale, enable_gqa=group > 1
+            query, key, value, mask, call.dropout, tile.causal, scale=call.scale, enable_gqa=group > 1
         )
-    assert mask is not None
-    scores = torch.tanh(query @ key.mT * (call.scale / call.softcap))
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32)) * call.softcap
-    weights = scores.masked_fill_(~mask, -torch.inf).softmax(-1).to(value.dtype)
-    return F.dropout(weights, call.dropout) @ value
+
+    count, heads, length, size = query.shape
+    by_key_head = (count, key.shape[1], heads // key.shape[1] * length)
+    scores = ((query * call.scale).reshape(*by_key_head, size) @ key.mT).view(count, heads, length, -1)
+    weights = softmax(scores, call.softcap, mask, None if call.sinks is None else call.sinks[:, None, None])
+    weights = F.dropout(weights.to(value.dtype), call.dropout)
+    return (weights.reshape(*by_key_head, -1) @ value).view(count, heads, length, -1)
+
+
+def softmax(scores: Tensor, softcap: float | None, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
+    """Attention weights from scaled scores, in at least fp32."""
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None:
+        scores = scores + mask
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]

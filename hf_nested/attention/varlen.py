@@ -11,12 +11,12 @@ from torch import Tensor
 from ..tensor import Layout, NestedTensor
 from ..tensor.dispatch import Function, implements, mismatch, unsupported
 from ..tensor.factories import collect
-from ..tensor.layout import per_layout
 from ..tensor.nested import wrap
 from ..tensor.ops.common import members_of
 from .call import CAUSAL, FULL, Backend, Band, Call
 from .flash import InstalledFlashAttn, TorchEfficient, TorchFlash
 from .portable import Portable
+from .regroup import regroup
 
 # Fastest first. The last accepts everything.
 BACKENDS: tuple[Backend, ...] = (InstalledFlashAttn(), TorchFlash(), TorchEfficient(), Portable())
@@ -33,6 +33,8 @@ def varlen_attention(
     scale: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
     preferred: Backend | None = None,
 ) -> Tensor:
     """Attention within each sequence.
@@ -43,6 +45,9 @@ def varlen_attention(
         queries, keys: the sequences in `query`, and in `key` and `value` if those differ.
         band: the keys that each query sees.
         softcap: scores become `softcap * tanh(score / softcap)`.
+        sinks: (heads,), one more score for every query of a head, whose value is zero.
+        bias: (heads, at least the most queries, at least the most keys). Each sequence adds the top-left corner to its
+            scores, after the scale and the softcap.
         preferred: a backend to try before the usual ones.
 
     Returns:
@@ -57,34 +62,38 @@ def varlen_attention(
         )
     if query.shape[1] % key.shape[1]:
         raise ValueError(f"{query.shape[1]} query heads cannot share {key.shape[1]} key heads")
+    if sinks is not None and sinks.shape != query.shape[1:2]:
+        raise ValueError(f"sinks of shape {tuple(sinks.shape)} do not fit {query.shape[1]} heads")
 
     device = query.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and query.dtype != torch.float64:
         query, key, value = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (query, key, value))
     if not queries.total or not keys.total:  # zeros, but part of the graph
-        return value.new_zeros(*query.shape[:2], value.shape[2]) + (query[:0].sum() + key[:0].sum() + value[:0].sum())
+        zero = sum(tensor[:0].sum() for tensor in (query, key, value, sinks, bias) if tensor is not None)
+        return value.new_zeros(*query.shape[:2], value.shape[2]) + zero
 
-    queries, keys = _occupied(queries, keys)
-    band = band.within(queries.longest(), keys.longest())
+    if bias is not None:
+        bias = _fitted(bias, query, queries, keys, band)
+    if band.chunk is not None or not queries.shortest():
+        queries, keys, read = regroup(queries, None if keys is queries else keys, band.chunk, query.device)
+        if read is not None:
+            key, value = key.index_select(0, read), value.index_select(0, read)
+    band = Band(band.left, band.right).within(queries.longest(), keys.longest())
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    call = Call(query, key, value, queries, keys, band, scale, softcap or None, dropout)
+    call = Call(query, key, value, queries, keys, band, scale, softcap or None, dropout, sinks, bias)
     candidates = BACKENDS if preferred is None else (preferred, *BACKENDS)
     return next(backend for backend in candidates if backend.accepts(call))(call)
 
 
-def _occupied(queries: Layout, keys: Layout) -> tuple[Layout, Layout]:
-    """Without the sequences that are empty on both sides, which own no rows and upset some kernels."""
-    if queries.shortest() or keys.shortest():
-        return queries, keys
-    if queries is keys:
-        return (_without_empty(queries),) * 2
-    kept = (queries.lengths + keys.lengths) > 0
-    return Layout.of(queries.lengths[kept]), Layout.of(keys.lengths[kept])
-
-
-@per_layout
-def _without_empty(layout: Layout) -> Layout:
-    return Layout.of(layout.lengths[layout.lengths > 0])
+def _fitted(bias: Tensor, query: Tensor, queries: Layout, keys: Layout, band: Band) -> Tensor:
+    """The part of the bias that is read, in the query's dtype or in fp32."""
+    shape = (query.shape[1], queries.longest(), keys.longest())
+    if bias.dim() != 3 or (corner := bias[:, : shape[1], : shape[2]]).shape != shape:
+        raise ValueError(f"a bias of shape {tuple(bias.shape)} does not cover (heads, queries, keys) = {shape}")
+    if band.chunk is not None:
+        raise NotImplementedError("attention takes chunks or a bias, but not both")
+    dtype = torch.promote_types(query.dtype, torch.float32) if bias.dtype != query.dtype else bias.dtype
+    return corner.to(dtype).contiguous()
 
 
 @implements("", F.scaled_dot_product_attention)
