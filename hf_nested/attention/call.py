@@ -33,6 +33,10 @@ FULL = Band()
 CAUSAL = Band(None, 0)
 
 
+def needs_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+
+
 @dataclass(frozen=True)
 class Call:
     query: Tensor  # (query tokens, heads, head size)
@@ -48,8 +52,7 @@ class Call:
     bias: Tensor | None = None  # (heads, longest queries, longest keys)
 
     def needs_gradient(self) -> bool:
-        inputs = (self.query, self.key, self.value, self.sinks, self.bias)
-        return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+        return needs_gradient(self.query, self.key, self.value, self.sinks, self.bias)
 
     def boundaries(self) -> tuple[Tensor, Tensor, int, int]:
         """`cu_seqlens` and `max_seqlen` of queries and keys. The maxima are host integers, so nothing waits."""

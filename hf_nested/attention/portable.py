@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .blocks import Block, Kernel, Tile, plan
 from .call import Call
+from .dense import dense_attention
 
 
 class Portable:
@@ -50,40 +50,15 @@ def _attend(call: Call, block: Block, query: Tensor, key: Tensor, value: Tensor)
     for tile, rows in zip(block.tiles, tiled):
         whole = tile.columns == slice(0, block.keys)
         reached = (key, value) if whole else (key[:, :, tile.columns], value[:, :, tile.columns])
-        outputs.append(_dense(call, tile, rows, *reached).transpose(1, 2))
+        outputs.append(_attend_tile(call, tile, rows, *reached).transpose(1, 2))
     return _join(outputs, 1)
 
 
-def _dense(call: Call, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend_tile(call: Call, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     mask = tile.mask()
     if call.bias is not None:
         bias = call.bias[None, :, tile.rows, tile.columns]
         # A copy either way, because CUDA kernels need a mask that starts on an aligned address.
         mask = bias.clone(memory_format=torch.contiguous_format) if mask is None else bias + mask
-    # Only the CPU kernel takes a mask that is more precise than the query.
-    if call.softcap is call.sinks is None and (mask is None or query.is_cpu or mask.dtype == query.dtype):
-        group = query.shape[1] // key.shape[1]
-        if group > 1 and not query.is_cpu:  # on CUDA, enable_gqa rules out the fast kernels
-            key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, call.dropout, tile.causal, scale=call.scale, enable_gqa=group > 1
-        )
-
-    count, heads, length, size = query.shape
-    by_key_head = (count, key.shape[1], heads // key.shape[1] * length)
-    scores = ((query * call.scale).reshape(*by_key_head, size) @ key.mT).view(count, heads, length, -1)
-    weights = softmax(scores, call.softcap, mask, None if call.sinks is None else call.sinks[:, None, None])
-    weights = F.dropout(weights.to(value.dtype), call.dropout)
-    return (weights.reshape(*by_key_head, -1) @ value).view(count, heads, length, -1)
-
-
-def softmax(scores: Tensor, softcap: float | None, mask: Tensor | None, sinks: Tensor | None) -> Tensor:
-    """Attention weights from scaled scores, in at least fp32."""
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
-    if mask is not None:
-        scores = scores + mask
-    if sinks is None:
-        return scores.softmax(-1)
-    return torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+    sinks = None if call.sinks is None else call.sinks[:, None, None]
+    return dense_attention(query, key, value, mask, call.scale, call.softcap, sinks, call.dropout, tile.causal)

@@ -14,6 +14,7 @@ from ..tensor.factories import collect
 from ..tensor.nested import wrap
 from ..tensor.ops.common import members_of
 from .call import CAUSAL, FULL, Backend, Band, Call
+from .dense import bias_dtype
 from .flash import InstalledFlashAttn, TorchEfficient, TorchFlash
 from .portable import Portable
 from .regroup import regroup
@@ -86,14 +87,13 @@ def varlen_attention(
 
 
 def _fitted(bias: Tensor, query: Tensor, queries: Layout, keys: Layout, band: Band) -> Tensor:
-    """The part of the bias that is read, in the query's dtype or in fp32."""
+    """The part of the bias that is read."""
     shape = (query.shape[1], queries.longest(), keys.longest())
     if bias.dim() != 3 or (corner := bias[:, : shape[1], : shape[2]]).shape != shape:
         raise ValueError(f"a bias of shape {tuple(bias.shape)} does not cover (heads, queries, keys) = {shape}")
     if band.chunk is not None:
         raise NotImplementedError("attention takes chunks or a bias, but not both")
-    dtype = torch.promote_types(query.dtype, torch.float32) if bias.dtype != query.dtype else bias.dtype
-    return corner.to(dtype).contiguous()
+    return corner.to(bias_dtype(bias, query)).contiguous()
 
 
 @implements("", F.scaled_dot_product_attention)

@@ -9,6 +9,19 @@ from hf_nested.attention import FULL, Band, varlen_attention
 from hf_nested.tensor import Layout
 
 
+def exact_noise(*shape):
+    """Numbers that every dtype holds exactly."""
+    return (torch.randn(shape) * 32).round() / 32
+
+
+def assert_near(actual, truth, dtype, what, slack=1):
+    """Within a few roundings of `dtype`."""
+    assert actual.dtype == dtype
+    largest = float(truth.detach().abs().max()) if truth.numel() else 0
+    atol = (16 if dtype.itemsize > 2 else 4) * torch.finfo(dtype).eps * slack * max(largest, 2)
+    torch.testing.assert_close(actual.double().cpu(), truth, rtol=0, atol=atol, msg=lambda text: f"{what}: {text}")
+
+
 def visible(queries, keys, band):
     position, column = torch.arange(keys - queries, keys)[:, None], torch.arange(keys)
     seen = torch.ones(queries, keys, dtype=torch.bool)
@@ -55,8 +68,7 @@ class Problem:
         }
         shapes |= {"sinks": (heads,)} if self.sinks else {}
         shapes |= {"bias": (heads, max(self.queries) + 1, max(keys) + 2)} if self.bias else {}
-        # Every dtype holds these numbers exactly.
-        self.tensors = {name: (torch.randn(shape) * 32).round() / 32 for name, shape in shapes.items()}
+        self.tensors = {name: exact_noise(*shape) for name, shape in shapes.items()}
 
     @classmethod
     def random(cls, seed, shortest=0, **fixed):
@@ -91,17 +103,8 @@ class Problem:
         ours = self._results(self.ours, dtype, device, backward, **options)
         expected = self._results(self.looped, torch.float64, "cpu", backward)
         for name, truth in expected.items():
-            assert ours[name].dtype == dtype
-            tolerance = (16 if dtype.itemsize > 2 else 4) * torch.finfo(dtype).eps
-            largest = float(truth.abs().max()) if truth.numel() else 0
-            slack = 4 if name == "sinks" else 1  # a sum over all queries, of terms that mostly cancel
-            torch.testing.assert_close(
-                ours[name].double().cpu(),
-                truth,
-                rtol=0,
-                atol=tolerance * slack * max(largest, 2),
-                msg=lambda message, name=name: f"{name} of {self}: {message}",
-            )
+            # The gradient of a sink is a sum over all queries, of terms that mostly cancel.
+            assert_near(ours[name], truth, dtype, (name, self), slack=4 if name == "sinks" else 1)
 
     def _results(self, function, dtype, device, backward, **options):
         inputs = {name: t.to(device, dtype, copy=True).requires_grad_(backward) for name, t in self.tensors.items()}
