@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..tensor import Layout
+from ..tensor.layout import per_layout
 from .call import CAUSAL, FULL, Band, Call
 
 
@@ -29,34 +30,45 @@ def _cuda_capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def _has_no_empty_sequence(call: Call) -> bool:
-    return call.queries.shortest() > 0 and call.keys.shortest() > 0
+def _fits_grid(call: Call) -> bool:
+    """Kernels mishandle empty sequences, and lay the sequences along an axis of the launch grid that has 16 bits."""
+    return call.queries.shortest() > 0 and call.keys.shortest() > 0 and call.queries.count < 2**16
 
 
 def _fits_flash(call: Call) -> bool:
     size, architecture = call.query.shape[-1], capability(call.query.device)
-    # Heads above 192 need more shared memory than consumer cards have, once dropout is on.
-    too_large = size > 256 or (size > 192 and call.dropout > 0 and architecture not in (80, 90))
+    # The backward pass of some large heads needs more shared memory than consumer cards have.
+    needs_more_memory = size > 192 and (size <= 224 or call.dropout > 0) and call.needs_gradient()
     return (
         architecture >= 80
         and call.query.dtype in (torch.float16, torch.bfloat16)
-        and call.value.shape[-1] == size
-        and not too_large
+        and call.value.shape[-1] <= size <= 256
+        and (architecture in (80, 90) or not needs_more_memory)
+        and call.dropout < 1
         and call.bias is None
-        and _has_no_empty_sequence(call)
+        and _fits_grid(call)
     )
 
 
-def _aligned(call: Call) -> list[Tensor]:
-    """Query, key and value as kernels read them: dense heads whose size is a multiple of 8, on 16-byte boundaries."""
-    tensors = []
-    for tensor in (call.query, call.key, call.value):
-        if tensor.shape[-1] % 8:
-            tensor = F.pad(tensor, (0, -tensor.shape[-1] % 8))
-        if tensor.stride(-1) != 1 or any(step % 8 for step in (*tensor.stride()[:-1], tensor.storage_offset())):
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-        tensors.append(tensor)
-    return tensors
+def _aligned(tensor: Tensor, size: int) -> Tensor:
+    """As kernels read it: dense heads of `size` rounded up to a multiple of 8, on 16-byte boundaries."""
+    if missing := size + -size % 8 - tensor.shape[-1]:
+        tensor = F.pad(tensor, (0, missing))
+    if tensor.stride(-1) != 1 or any(step % 8 for step in (*tensor.stride()[:-1], tensor.storage_offset())):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+def _flash_inputs(call: Call) -> list[Tensor]:
+    return [_aligned(tensor, call.query.shape[-1]) for tensor in (call.query, call.key, call.value)]
+
+
+def _flash_boundaries(call: Call) -> tuple[Tensor, Tensor, int, int]:
+    query_offsets, key_offsets, most_queries, most_keys = call.boundaries()
+    # The kernel caps a window at the most keys, which is too few for queries that come before the first key.
+    if _window(call) is not None:
+        most_keys = max(most_queries, most_keys)
+    return query_offsets, key_offsets, most_queries, most_keys
 
 
 def _window(call: Call) -> tuple[int, int] | None:
@@ -68,6 +80,11 @@ def _window(call: Call) -> tuple[int, int] | None:
     return reach if left is None else left, reach if right is None else right
 
 
+def _cropped(output: Tensor, call: Call) -> Tensor:
+    size = call.value.shape[-1]
+    return output if output.shape[-1] == size else output[..., :size]
+
+
 class TorchFlash:
     """The FlashAttention-2 inside torch. It has no softcap."""
 
@@ -76,13 +93,13 @@ class TorchFlash:
 
     def __call__(self, call: Call) -> Tensor:
         left, right = _window(call) or (None, None)
-        arguments = (*call.boundaries(), call.dropout, call.band.right == 0)
+        arguments = (*_flash_boundaries(call), call.dropout, call.band.right == 0)
         options = {"scale": call.scale, "window_size_left": left, "window_size_right": right}
         if call.sinks is None:
-            output, *_ = torch.ops.aten._flash_attention_forward(*_aligned(call), *arguments, False, **options)
+            output, *_ = torch.ops.aten._flash_attention_forward(*_flash_inputs(call), *arguments, False, **options)
         else:
-            output = _FlashWithSinks.apply(*_aligned(call), call.sinks.float(), arguments, options)
-        return output[..., : call.value.shape[-1]]
+            output = _FlashWithSinks.apply(*_flash_inputs(call), call.sinks.float(), arguments, options)
+        return _cropped(output, call)
 
 
 class _FlashWithSinks(torch.autograd.Function):
@@ -124,16 +141,15 @@ class TorchEfficient:
         return (
             architecture >= 50
             and call.query.dtype in dtypes
-            and (call.band == FULL or (call.band == CAUSAL and call.queries is call.keys))
+            and (call.band == FULL or (call.band == CAUSAL and _every_query_has_a_key(call)))
             and call.softcap is call.sinks is call.bias is None
             and call.dropout == 0
-            and _has_no_empty_sequence(call)
-            and call.queries.count < 2**16  # the grid has one block for each sequence along its third axis
-            and torch.backends.cuda.mem_eff_sdp_enabled()
+            and _fits_grid(call)
+            and torch.backends.cuda.mem_efficient_sdp_enabled()
         )
 
     def __call__(self, call: Call) -> Tensor:
-        query, key, value = _aligned(call)
+        query, key, value = (_aligned(tensor, tensor.shape[-1]) for tensor in (call.query, call.key, call.value))
         if (group := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         output, *_ = torch.ops.aten._efficient_attention_forward(
@@ -143,11 +159,24 @@ class TorchEfficient:
             None,
             *call.boundaries(),
             0.0,
-            int(call.band == CAUSAL),
+            0
+            if call.band == FULL
+            else 1
+            if call.queries is call.keys
+            else 2,  # no mask, or causal from the start or end
             call.needs_gradient(),
             scale=call.scale,
         )
-        return output[0, ..., : call.value.shape[-1]]
+        return _cropped(output.squeeze(0), call)
+
+
+def _every_query_has_a_key(call: Call) -> bool:
+    return call.queries is call.keys or _fit_within(call.queries, call.keys)
+
+
+@per_layout
+def _fit_within(queries: Layout, keys: Layout) -> bool:
+    return bool((queries.lengths <= keys.lengths).all())
 
 
 class FlashKernel:
@@ -167,11 +196,11 @@ class FlashKernel:
 
     def __call__(self, call: Call) -> Tensor:
         names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-        options: dict[str, Any] = dict(zip(names, call.boundaries()), **self._features(call))
+        options: dict[str, Any] = dict(zip(names, _flash_boundaries(call)), **self._features(call))
         if "deterministic" in self.parameters:
             options["deterministic"] = torch.are_deterministic_algorithms_enabled()
-        output = self.function(*_aligned(call), softmax_scale=call.scale, causal=call.band.right == 0, **options)
-        return (output[0] if isinstance(output, tuple) else output)[..., : call.value.shape[-1]]
+        output = self.function(*_flash_inputs(call), softmax_scale=call.scale, causal=call.band.right == 0, **options)
+        return _cropped(output[0] if isinstance(output, (tuple, list)) else output, call)
 
     def _features(self, call: Call) -> dict[str, Any]:
         features = {"window_size": _window(call), "softcap": call.softcap, "dropout_p": call.dropout}
@@ -195,14 +224,15 @@ class InstalledFlashAttn:
 @functools.cache
 def _checked_flash_attn(device: torch.device) -> FlashKernel | None:
     # A wheel built for another torch or another card may fail to import, fail to launch, or return garbage.
-    if importlib.util.find_spec("flash_attn") is None:
+    spec = importlib.util.find_spec("flash_attn")
+    if spec is None or spec.origin is None:  # FlashAttention-4 alone leaves a bare namespace of that name
         return None
     try:
         from flash_attn import flash_attn_varlen_func
 
         kernel = FlashKernel(flash_attn_varlen_func)
         _compare_with_torch(kernel, device)
-    except (ImportError, OSError, RuntimeError, TypeError, AssertionError) as error:
+    except Exception as error:
         warnings.warn(f"flash-attn is installed but does not work, so torch's kernel runs: {error}", stacklevel=2)
         return None
     return kernel

@@ -1,0 +1,1 @@
+from tests.attention.stand_ins import gpu  # noqa: F401
