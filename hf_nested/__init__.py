@@ -1,11 +1,13 @@
 """Hugging Face Transformers without padding, with the stock results."""
 
 from .data import NestedBatch, NestedCollator
+from .generation import NestedCache
 from .patch import patch_model, unpatch_model
 from .tensor import NestedTensor, PNTensor, as_nested_tensor, nested_tensor, tensorwise, to_padded_tensor
 
 __all__ = [
     "NestedBatch",
+    "NestedCache",
     "NestedCollator",
     "NestedTensor",
     "PNTensor",

@@ -10,11 +10,12 @@ from typing import Any, Literal
 
 import torch
 
+from ..compat import cache_of
 from ..tensor import Layout, NestedTensor
 from ..tensor.dispatch import describe
 from ..tensor.nested import wrap
 from . import interface
-from .compat import cache_of
+from .cached import on_nested_cache
 from .inputs import (
     TOKEN_INPUTS,
     TOKEN_LABELS,
@@ -60,9 +61,12 @@ def _is_tracing() -> bool:
 
 class _ModelForward(Override):
     module: Any
+    takes_nested_cache = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.named(args, kwargs)
+        if (outputs := on_nested_cache(self, inputs)) is not None:
+            return outputs
         if isinstance(tokens := tokens_of(inputs), NestedTensor):
             return self._run_nested(inputs, tokens)
         if nested := [name for name, value in inputs.items() if isinstance(value, NestedTensor)]:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import CACHE_NAMES
 from ..tensor import Layout, NestedTensor
 from ..tensor.dispatch import describe
 from ..tensor.layout import CPU
 from ..tensor.nested import Options, wrap
 from ..tensor.padding import unpad
-from .compat import CACHE_NAMES
 
 IGNORE = -100
 TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from . import cpu_matmul, interface
+from .cached import Generate
 from .forwards import BaseForward, OwnHeadForward, TaskForward
 from .layers import LayerForward
 from .lm_head import HeadForward
@@ -44,6 +45,7 @@ def unpatch_model(model: Model) -> Model:
         if isinstance(Override.of(module), BaseForward):
             interface.restore(module.config)
         Override.remove(module)
+        Generate.remove(module)
     return model
 
 
@@ -56,6 +58,7 @@ def _outermost(module: nn.Module) -> Iterator[Any]:
 
 
 def _patch(model: Any) -> None:
+    Generate.install(model)
     if reason := why_unsupported(model):
         if Override.of(model) is None:
             warnings.warn(f"{type(model).__name__} will run with padding, as stock does: {reason}", stacklevel=3)

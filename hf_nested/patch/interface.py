@@ -20,6 +20,7 @@ from transformers.modeling_flash_attention_utils import lazy_import_flash_attent
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..attention import CAUSAL, FULL, Band, FlashKernel, varlen_attention
+from ..attention.delegation import DelegatingMask
 from ..tensor import Layout, NestedTensor
 
 _PREFIX = "hf_nested:"
@@ -35,6 +36,20 @@ class Carrier:
 
     layout: Layout
     band: Band
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        return varlen_attention(query, key, value, self.layout, band=self.band, **options)
+
+
+@dataclass(frozen=True)
+class Delegate:
+    """The same for plain tensors whose keys lie elsewhere: in a cache, or in a prefix that is computed once."""
+
+    attends: Any
+    band: Band
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        return self.attends.attend(query, key, value, band=self.band, **options)
 
 
 def stock_name(config: Any) -> str:
@@ -74,6 +89,9 @@ def _mask(stock: str, *, attention_mask: Any = None, **kwargs: Any) -> Any:
     if isinstance(attention_mask, NestedTensor):
         layout = attention_mask.nested_layout
         return Carrier(layout, _band_of(kwargs["mask_function"], kwargs.get("local_size"), layout.width))
+    if isinstance(attention_mask, DelegatingMask):
+        window = kwargs.get("local_size")
+        return Delegate(attention_mask.attends, _band_of(kwargs["mask_function"], window, 2 * (window or 1) + 3))
     return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[stock](attention_mask=attention_mask, **kwargs)
 
 
@@ -95,24 +113,22 @@ def _band_of(allows: Callable[..., Tensor], local_size: int | None, width: int) 
 def _attention(
     stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if not isinstance(attention_mask, Carrier):
+    if not isinstance(attention_mask, Carrier | Delegate):
         return _stock_attention(stock, module, query, key, value, attention_mask, **kwargs)
     if unsupported := [name for name in _UNSUPPORTED if kwargs.get(name) is not None]:
         raise NotImplementedError(f"unpadded attention does not support {unsupported}")
     if query.dtype != value.dtype:  # fp32 norms in a half-precision model, as PEFT leaves them
         query, key = query.to(value.dtype), key.to(value.dtype)
-    output = varlen_attention(
-        # (1, heads, tokens, size). Indexing would cost a zero-filled copy in the backward pass.
-        *(tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)),
-        attention_mask.layout,
-        band=attention_mask.band,
+    output = attention_mask.attend(
+        # From (1 or sequences, heads, tokens, size). Indexing would cost a zero-filled copy in the backward pass.
+        *(tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)),
         scale=kwargs.get("scaling"),
         # Where transformers lets a model with a softcap run on "sdpa", it does so without the softcap.
         softcap=None if stock == "sdpa" else kwargs.get("softcap"),
         dropout=kwargs.get("dropout", 0.0),
         preferred=_own_kernel(stock) if "flash" in stock else None,
     )
-    return output.unsqueeze(0), None
+    return output.unflatten(0, (len(query), query.shape[2])), None
 
 
 def _stock_attention(stock: str, module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:

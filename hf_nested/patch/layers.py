@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compat import CACHE_NAMES
 from ..tensor import Layout, NestedTensor
 from ..tensor.nested import wrap
 from ..tensor.padding import pad, unpad
-from .compat import CACHE_NAMES
 from .override import Override, parameter_names
 
 

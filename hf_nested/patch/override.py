@@ -18,6 +18,9 @@ class Override:
     refers to its module, so a copy or a pickle of the model gets overrides that refer to the copy.
     """
 
+    share_prefixes = True
+    takes_nested_cache = False  # whether `forward` starts with `on_nested_cache`
+
     def __init__(self, module: nn.Module, linear: Callable[..., Tensor]) -> None:
         self.module = module
         self.previous: Callable[..., Any] | None = module.__dict__.get("forward")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import cache_of
 from ..tensor import Layout
-from .compat import cache_of
 from .inputs import IGNORE, TOKEN_INPUTS, TOKEN_LABELS, Inputs, tokens_of
 from .support import base_of
 

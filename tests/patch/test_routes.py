@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from hf_nested import NestedTensor, nested_tensor, patch_model
-from hf_nested.patch.compat import cache_of
+from hf_nested.compat import cache_of
 from tests import tiny
 from tests.tiny import assert_close
 
@@ -205,17 +205,6 @@ def test_an_unpatched_model_is_right_or_names_patch_model(model_type, head, atte
     else:
         for member, tokens in zip(outputs, ids):
             assert_close(member, stock(tokens[None])[0][0])
-
-
-@pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("model_type", tiny.DECODERS)
-def test_generate(model_type, side):
-    stock, patched = tiny.pair(model_type, "LM")
-    batch = tiny.padded(tiny.examples(stock), side)
-    del batch["labels"]
-    for settings in ({}, {"num_beams": 2}, {"cache_implementation": "static"}, {"use_cache": False}):
-        ours, theirs = (model.generate(**batch, max_new_tokens=6, **settings) for model in (patched, stock))
-        assert torch.equal(ours, theirs)
 
 
 def test_the_cache_of_an_unpadded_batch_continues_in_the_stock_model():

@@ -1,0 +1,188 @@
+"""One call of `generate()`: transformers' own, on a twin of the model whose helper methods report to us."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+
+from ..compat import CACHE, cache_of
+from .cache import Decoding, NestedCache
+from .forward import scales_rope_by_length
+from .prompts import Prompts, tokens_of
+from .rules import BlindProcessors, Criteria, Group, Processors, are_blind
+
+_HOOKS = (
+    "_prepare_generated_length",
+    "_prepare_cache_for_generation",
+    "_get_logits_processor",
+    "_get_stopping_criteria",
+    "_check_early_stop_heuristic",
+    "_beam_search_has_unfinished_sequences",
+)
+
+
+class Call:
+    """The model itself does not change, so calls may overlap, and one that fails leaves nothing behind.
+
+    Args:
+        config: the call's generation configuration.
+        may_nest: whether a `NestedCache` is to replace the default one.
+        alone: see `Runner`.
+    """
+
+    def __init__(self, model: Any, prompts: Prompts, config: Any, may_nest: bool, alone: bool) -> None:
+        self.model, self.prompts, self.config, self.may_nest, self.alone = model, prompts, config, may_nest, alone
+        self.copies = max(config.num_beams, config.num_return_sequences)
+        self.cache: NestedCache | None = None
+        self.releases = False  # whether finished rows give up their keys
+        self.groups: list[Group] = []
+        self.start = 0  # the column of the first new token
+        self.finished, self.ends = np.zeros(0, bool), np.zeros(0, np.int64)
+
+    def run(self) -> Any:
+        twin, prompts = copy.copy(self.model), self.prompts
+        twin.__dict__.update({name: getattr(self, name) for name in _HOOKS})
+        # Only the indices of its steps tell where a beam ends.
+        needs_indices = prompts.lengths is not None and self.config.num_beams > 1
+        try:
+            outputs = GenerationMixin.generate(
+                twin, **prompts.arguments | ({"return_dict_in_generate": True} if needs_indices else {})
+            )
+        finally:
+            if self.cache is not None:
+                self.cache.decoding = None
+        sequences = outputs if isinstance(outputs, Tensor) else outputs.sequences
+        ends = self.start + (outputs.beam_indices >= 0).sum(1).cpu() if needs_indices else torch.from_numpy(self.ends)
+        has_prompts = not self.model.config.is_encoder_decoder and self.start > 0
+        sequences = prompts.restored(sequences, ends, has_prompts)
+        if not self.config.return_dict_in_generate:
+            return sequences
+        outputs.sequences = sequences
+        return outputs
+
+    def _prepare_generated_length(self, generation_config: Any, **kwargs: Any) -> Any:
+        """Nested prompts get the limits that they have alone, and the batch runs until the last of those."""
+        stock, lengths, self.start = (
+            self.model._prepare_generated_length,
+            self.prompts.lengths,
+            kwargs["input_ids_length"],
+        )
+        is_source = self.model.config.is_encoder_decoder
+        for length, members in self.prompts.by_length().items() if lengths and min(lengths) < max(lengths) else ():
+            assert lengths is not None
+            padding = 0 if is_source else max(self.start - length, 0)
+            prompts = kwargs["inputs_tensor"][members, slice(length) if is_source else slice(-length, None)]
+            own = {"input_ids_length": self.start - padding, "inputs_tensor": prompts}
+            config = stock(copy.copy(generation_config), **kwargs | own)
+            self.model._validate_generated_length(config, self.start - padding, False)
+            self.groups.append(Group(members, len(lengths), padding, prompts, config))
+        generation_config = stock(generation_config, **kwargs)
+        if self.groups:
+            generation_config.max_length = max(group.config.max_length + group.padding for group in self.groups)
+        return generation_config
+
+    def _prepare_cache_for_generation(
+        self, config: Any, model_kwargs: dict[str, Any], mode: Any, batch_size: int, longest: int
+    ) -> None:
+        rows, cache = batch_size * self.copies, cache_of(model_kwargs)
+        self.finished, self.ends = np.zeros(rows, bool), np.full(rows, config.max_length)
+        if cache is None and self.may_nest and longest <= (scales_rope_by_length(self.model) or longest):
+            cache = model_kwargs[CACHE] = NestedCache()
+            cache.records_past = bool(config.is_assistant)
+            self.releases = not self.config.return_dict_in_generate
+        else:
+            self.model._prepare_cache_for_generation(config, model_kwargs, mode, batch_size, longest)
+        if isinstance(cache, NestedCache):
+            if not config.use_cache:
+                raise ValueError("generate got a NestedCache, and use_cache=False")
+            if cache.counts.any() and len(cache.counts) == batch_size:
+                cache.batch_repeat_interleave(self.copies)
+            cache.expect(rows)
+            self.cache, cache.decoding = cache, Decoding(self.copies, self.finished, self._resume(cache), self.alone)
+
+    def _resume(self, cache: NestedCache) -> bool:
+        """If the prompts go on from what the cache holds, have transformers pass the columns with new tokens."""
+        mask = self.prompts.mask
+        if not cache.counts.any():
+            cache.columns = 0
+            return False
+        if (
+            mask is None
+            or self.model.config.is_encoder_decoder
+            or mask.shape[1] > tokens_of(self.prompts.arguments).shape[1]
+        ):
+            return False
+        is_new = mask.numpy().cumsum(1).repeat(self.copies, 0) > cache.counts[:, None]
+        if not is_new[:, -1].all():
+            raise ValueError(
+                f"the cache holds sequences of {cache.counts.tolist()} tokens, and the prompts have "
+                f"{mask.sum(1).tolist()}. Pass each whole conversation, with at least one new token."
+            )
+        cache.columns = int(is_new.argmax(1).min())
+        return True
+
+    def _get_logits_processor(self, **kwargs: Any) -> LogitsProcessorList:
+        processors = self.model._get_logits_processor(**kwargs)
+        if not processors or len(self.finished) == 1:
+            return processors
+        if are_blind(processors):
+            return BlindProcessors(processors, self.finished)
+        lists = [(group, self._processors_of(group, kwargs)) for group in self.groups]
+        return Processors(lists, self.finished) if lists else processors
+
+    def _processors_of(self, group: Group, kwargs: dict[str, Any]) -> LogitsProcessorList:
+        allowed: Callable[[int, Tensor], list[int]] = kwargs["prefix_allowed_tokens_fn"]
+        own = {
+            "generation_config": group.config,
+            "input_ids_seq_length": self.start - group.padding,
+            "encoder_input_ids": group.prompts,
+            "prefix_allowed_tokens_fn": allowed and (lambda index, ids: allowed(group.members[index], ids)),
+            "logits_processor": LogitsProcessorList(map(copy.copy, kwargs["logits_processor"])),  # they may count steps
+            "model_kwargs": {},
+        }
+        for name in ("negative_prompt_ids", "negative_prompt_attention_mask"):
+            if kwargs[name] is not None and len(kwargs[name]) == group.batch_size:
+                own[name] = kwargs[name][group.members]
+        return self.model._get_logits_processor(**kwargs | own)
+
+    def _get_stopping_criteria(self, generation_config: Any, stopping_criteria: Any, **kwargs: Any) -> Any:
+        stock = self.model._get_stopping_criteria
+        criteria, lists = stock(generation_config, stopping_criteria, **kwargs), []
+        if len(self.finished) == 1:
+            return criteria
+        limits = {group.config.max_length + group.padding for group in self.groups}
+        if len(limits) > 1 or not are_blind(criteria) or len(stopping_criteria):
+            for group in self.groups:
+                lists.append(
+                    (group, stock(group.config, StoppingCriteriaList(map(copy.copy, stopping_criteria)), **kwargs))
+                )
+        # Without an end token, transformers goes on generating in a padded row that has stopped.
+        stops = self.prompts.lengths is not None or any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        return Criteria(criteria, lists, self._finish if stops and self.config.num_beams == 1 else None)
+
+    def _check_early_stop_heuristic(self, *, max_length: Any, **kwargs: Any) -> Tensor:
+        if self.groups and kwargs["early_stopping"] == "never":  # the one setting that reads the limit
+            max_length = torch.empty_like(kwargs["beam_scores"][:, :1])
+            for group in self.groups:
+                max_length[group.members] = group.config.max_length + group.padding
+        return self.model._check_early_stop_heuristic(max_length=max_length, **kwargs)
+
+    def _beam_search_has_unfinished_sequences(self, may_improve: Tensor, full: Tensor, hits: Tensor, early: Any) -> Any:
+        done = ~may_improve[:, 0] | (full.all(1) & (early is True))
+        self._finish(done.repeat_interleave(self.copies), 0)
+        return self.model._beam_search_has_unfinished_sequences(may_improve, full, hits, early)
+
+    def _finish(self, done: Tensor, length: int) -> None:
+        newly = done.cpu().numpy() & ~self.finished
+        if newly.any():
+            self.ends[newly] = length
+            if not (self.finished | newly).all():  # transformers may run one more step before it looks
+                self.finished |= newly
+                if self.cache is not None and self.releases:
+                    self.cache.release(newly)

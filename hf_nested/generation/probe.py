@@ -1,0 +1,72 @@
+"""Whether a model gets the stock results on a `NestedCache`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ..compat import with_cache
+from ..tensor import nested_tensor
+from .cache import NestedCache
+from .forward import Runner, takes
+
+_SEQUENCES = ((11, 7, 19, 5, 13, 17, 6, 12), (11, 7, 9, 14, 8), (16, 10, 15))
+
+
+def why_no_nested_cache(runner: Runner) -> str | None:
+    """Runs a prefill and two decoding steps on a few tiny sequences, and compares with each of them alone."""
+    model, config = runner.model, runner.model.config
+    if not config.is_encoder_decoder and not takes(model, "position_ids"):
+        return "it takes no position_ids"
+    try:
+        layers = DynamicCache(config=config.get_text_config(decoder=True)).layers
+        if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
+            return "it keeps other state than keys and values"
+        with torch.no_grad(), _evaluating(model), torch.random.fork_rng([]):
+            actual, expected = (_encoder_decoder if config.is_encoder_decoder else _decoder)(runner)
+        error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    except Exception as failure:  # whatever a model that expects a stock cache may do with ours
+        return f"it raises {type(failure).__name__} ({failure})"
+    is_half = model.dtype.itemsize < 4 or expected.dtype.itemsize < 4 or torch.is_autocast_enabled(expected.device.type)
+    tolerance = 6e-2 if is_half else 2e-4 if expected.is_cpu else 5e-3  # a GPU may multiply in TF32
+    return None if error <= tolerance else f"its results differ by {error:.0e}"
+
+
+def _decoder(runner: Runner) -> tuple[Tensor, Tensor]:
+    device, cache = runner.model.get_input_embeddings().weight.device, NestedCache()
+    device = torch.device("cpu") if device.type == "meta" else device
+    steps = []
+    for part in (slice(0, -2), slice(-2, -1), slice(-1, None)):
+        ids = nested_tensor([list(tokens[part]) for tokens in _SEQUENCES], device=device)
+        steps.append(runner(with_cache({"input_ids": ids}, cache))[0][:, -1])
+        cache.columns += 2**20  # a model that reads positions from the padded length then shows it
+    alone = [runner.forward(input_ids=torch.tensor([tokens], device=device))[0][0, -3:] for tokens in _SEQUENCES]
+    return torch.stack(steps, 1), torch.stack(alone)
+
+
+def _encoder_decoder(runner: Runner) -> tuple[Tensor, Tensor]:
+    device, cache = runner.model.device, NestedCache()
+    sources, targets = (nested_tensor(ids, device=device) for ids in (_SEQUENCES, [x[:3] for x in _SEQUENCES]))
+    source = {"input_ids": sources.tensor, "attention_mask": sources.mask.long()}
+    source["encoder_outputs"] = runner.model.get_encoder()(**source, return_dict=True)
+    steps = [runner(with_cache(source | {"decoder_input_ids": ids}, cache))[0] for ids in targets.tensor.split(1, 1)]
+    alone = [runner.forward(input_ids=x[None], decoder_input_ids=y[None])[0] for x, y in zip(sources, targets)]
+    return torch.cat(steps, 1), torch.cat(alone)
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    training: list[nn.Module] = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
