@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels import decode
 from .call import needs_gradient
 from .dense import bias_dtype, dense_attention, softmax
 from .reads import Group, Reads, Route
@@ -28,7 +29,7 @@ def pooled_attention(
         query: (queries, heads, size).
         keys, values: (slots, key heads, size), contiguous and of one dtype. Slots that are not read may hold anything.
         softcap, sinks: as in `varlen_attention`.
-        bias: (heads, queries or 1, columns), added to the scores by their column in the table.
+        bias: (heads, queries or 1, columns), added to the scores by their column in the table. It covers `lasts`.
 
     Returns:
         (queries, heads, value size), in the pools' dtype. A query that reads nothing gets zeros.
@@ -39,6 +40,10 @@ def pooled_attention(
         return values.new_zeros(count, heads, values.shape[2])
     if query.dtype != keys.dtype:
         query = query.to(keys.dtype)
+    training = needs_gradient(query, keys, values, sinks, bias)
+    if decode.supports(keys) and decode.supports(values) and not training:
+        indices = reads.table, reads.rows, reads.firsts, reads.lasts
+        return decode.attend(query, keys, values, *indices, scale, softcap, sinks, bias)
 
     route = reads.route(heads, keys)
     # The heads that share a key head become the rows of one attention head.
@@ -52,7 +57,7 @@ def pooled_attention(
         output = dense_attention(query, key, value, masks[0], scale, softcap or None, sinks)
     else:
         sparse = keys.is_cpu and keys.element_size() > 2  # the sampled product has no half-precision kernel
-        attend = _in_place if sparse and not needs_gradient(query, keys, values, sinks, bias) else _gathered
+        attend = _in_place if sparse and not training else _gathered
         output = attend(query, keys, values, route, masks, scale, softcap or None, sinks)
     output = output.reshape(count, heads, -1)
     if route.inverse is not None:

@@ -58,7 +58,7 @@ def package(varlen):
 def test_a_model_keeps_the_kernel_that_it_was_loaded_with(gpu, monkeypatch, name, version):
     monkeypatch.setitem(sys.modules, "flash_attn_interface", package(stand_ins.flash_attn_3))
     monkeypatch.setitem(sys.modules, "flash_attn.cute", package(stand_ins.flash_attn_4))
-    monkeypatch.setattr(hub_kernels, "load_and_register_attn_kernel", lambda *_: package(stand_ins.flash_attn_2))
+    monkeypatch.setattr(hub_kernels, "load_and_register_attn_kernel", lambda *_, **__: package(stand_ins.flash_attn_2))
     for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
         monkeypatch.setitem(registry._global_mapping, name, registry["flash_attention_2"])
     for loaded in [key for key in vars(loader) if key.endswith(("_fn", "_loaded_implementation"))]:

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-KERNELS = "hf_nested.kernels.padding_triton"
+KERNELS = ("hf_nested.kernels.padding_triton", "hf_nested.kernels.decode_triton")
 
 
 @pytest.fixture
@@ -13,13 +13,14 @@ def load_kernels(monkeypatch):
     pytest.importorskip("triton")
 
     def load(interpret):
-        monkeypatch.delitem(sys.modules, KERNELS, raising=False)
-        spec = importlib.util.find_spec(KERNELS)
-        module = importlib.util.module_from_spec(spec)
-        with monkeypatch.context() as scope:
-            scope.setenv("TRITON_INTERPRET", str(int(interpret)))
-            spec.loader.exec_module(module)
-        monkeypatch.setitem(sys.modules, KERNELS, module)
+        for name in KERNELS:
+            monkeypatch.delitem(sys.modules, name, raising=False)
+            spec = importlib.util.find_spec(name)
+            module = importlib.util.module_from_spec(spec)
+            with monkeypatch.context() as scope:
+                scope.setenv("TRITON_INTERPRET", str(int(interpret)))
+                spec.loader.exec_module(module)
+            monkeypatch.setitem(sys.modules, name, module)
 
     return load
 
