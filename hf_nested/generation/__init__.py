@@ -1,9 +1,18 @@
 """`NestedCache`, a model's steps on it, and `generate()` around them."""
 
 from .cache import NestedCache
-from .forward import Runner, unknown_arguments
+from .forward import Runner, scales_rope_by_length, unknown_arguments
 from .generate import generate
-from .probe import why_no_nested_cache
+from .probe import has_relative_positions, why_no_nested_cache
 from .step import Step
 
-__all__ = ["NestedCache", "Runner", "Step", "generate", "unknown_arguments", "why_no_nested_cache"]
+__all__ = [
+    "NestedCache",
+    "Runner",
+    "Step",
+    "generate",
+    "has_relative_positions",
+    "scales_rope_by_length",
+    "unknown_arguments",
+    "why_no_nested_cache",
+]

@@ -15,7 +15,7 @@ from ..compat import CACHE, cache_of
 from .cache import Decoding, NestedCache
 from .forward import scales_rope_by_length
 from .prompts import Prompts, tokens_of
-from .rules import BlindProcessors, Criteria, Group, Processors, are_blind
+from .rules import BlindProcessors, Criteria, Processors, Solo, are_blind
 
 _HOOKS = (
     "_prepare_generated_length",
@@ -41,7 +41,7 @@ class Call:
         self.copies = max(config.num_beams, config.num_return_sequences)
         self.cache: NestedCache | None = None
         self.releases = False  # whether finished rows give up their keys
-        self.groups: list[Group] = []
+        self.solos: list[Solo] = []
         self.start = 0  # the column of the first new token
         self.finished, self.ends = np.zeros(0, bool), np.zeros(0, np.int64)
 
@@ -68,23 +68,18 @@ class Call:
 
     def _prepare_generated_length(self, generation_config: Any, **kwargs: Any) -> Any:
         """Nested prompts get the limits that they have alone, and the batch runs until the last of those."""
-        stock, lengths, self.start = (
-            self.model._prepare_generated_length,
-            self.prompts.lengths,
-            kwargs["input_ids_length"],
-        )
-        is_source = self.model.config.is_encoder_decoder
-        for length, members in self.prompts.by_length().items() if lengths and min(lengths) < max(lengths) else ():
-            assert lengths is not None
+        stock, self.start = self.model._prepare_generated_length, kwargs["input_ids_length"]
+        lengths, is_source = self.prompts.lengths or [], self.model.config.is_encoder_decoder
+        for index, length in enumerate(lengths if len(lengths) > 1 else ()):
             padding = 0 if is_source else max(self.start - length, 0)
-            prompts = kwargs["inputs_tensor"][members, slice(length) if is_source else slice(-length, None)]
-            own = {"input_ids_length": self.start - padding, "inputs_tensor": prompts}
+            prompt = kwargs["inputs_tensor"][index : index + 1, slice(length) if is_source else slice(-length, None)]
+            own = {"input_ids_length": self.start - padding, "inputs_tensor": prompt}
             config = stock(copy.copy(generation_config), **kwargs | own)
             self.model._validate_generated_length(config, self.start - padding, False)
-            self.groups.append(Group(members, len(lengths), padding, prompts, config))
+            self.solos.append(Solo(index, len(lengths), padding, prompt, config))
         generation_config = stock(generation_config, **kwargs)
-        if self.groups:
-            generation_config.max_length = max(group.config.max_length + group.padding for group in self.groups)
+        if self.solos:
+            generation_config.max_length = max(solo.config.max_length + solo.padding for solo in self.solos)
         return generation_config
 
     def _prepare_cache_for_generation(
@@ -133,22 +128,22 @@ class Call:
             return processors
         if are_blind(processors):
             return BlindProcessors(processors, self.finished)
-        lists = [(group, self._processors_of(group, kwargs)) for group in self.groups]
+        lists = [(solo, self._processors_of(solo, kwargs)) for solo in self.solos]
         return Processors(lists, self.finished) if lists else processors
 
-    def _processors_of(self, group: Group, kwargs: dict[str, Any]) -> LogitsProcessorList:
+    def _processors_of(self, solo: Solo, kwargs: dict[str, Any]) -> LogitsProcessorList:
         allowed: Callable[[int, Tensor], list[int]] = kwargs["prefix_allowed_tokens_fn"]
         own = {
-            "generation_config": group.config,
-            "input_ids_seq_length": self.start - group.padding,
-            "encoder_input_ids": group.prompts,
-            "prefix_allowed_tokens_fn": allowed and (lambda index, ids: allowed(group.members[index], ids)),
+            "generation_config": solo.config,
+            "input_ids_seq_length": self.start - solo.padding,
+            "encoder_input_ids": solo.prompt,
+            "prefix_allowed_tokens_fn": allowed and (lambda _, ids: allowed(solo.index, ids)),
             "logits_processor": LogitsProcessorList(map(copy.copy, kwargs["logits_processor"])),  # they may count steps
             "model_kwargs": {},
         }
         for name in ("negative_prompt_ids", "negative_prompt_attention_mask"):
-            if kwargs[name] is not None and len(kwargs[name]) == group.batch_size:
-                own[name] = kwargs[name][group.members]
+            if kwargs[name] is not None and len(kwargs[name]) == solo.batch_size:
+                own[name] = kwargs[name][solo.rows(kwargs[name])]
         return self.model._get_logits_processor(**kwargs | own)
 
     def _get_stopping_criteria(self, generation_config: Any, stopping_criteria: Any, **kwargs: Any) -> Any:
@@ -156,21 +151,21 @@ class Call:
         criteria, lists = stock(generation_config, stopping_criteria, **kwargs), []
         if len(self.finished) == 1:
             return criteria
-        limits = {group.config.max_length + group.padding for group in self.groups}
+        limits = {solo.config.max_length + solo.padding for solo in self.solos}
         if len(limits) > 1 or not are_blind(criteria) or len(stopping_criteria):
-            for group in self.groups:
+            for solo in self.solos:
                 lists.append(
-                    (group, stock(group.config, StoppingCriteriaList(map(copy.copy, stopping_criteria)), **kwargs))
+                    (solo, stock(solo.config, StoppingCriteriaList(map(copy.copy, stopping_criteria)), **kwargs))
                 )
         # Without an end token, transformers goes on generating in a padded row that has stopped.
         stops = self.prompts.lengths is not None or any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         return Criteria(criteria, lists, self._finish if stops and self.config.num_beams == 1 else None)
 
     def _check_early_stop_heuristic(self, *, max_length: Any, **kwargs: Any) -> Tensor:
-        if self.groups and kwargs["early_stopping"] == "never":  # the one setting that reads the limit
+        if self.solos and kwargs["early_stopping"] == "never":  # the one setting that reads the limit
             max_length = torch.empty_like(kwargs["beam_scores"][:, :1])
-            for group in self.groups:
-                max_length[group.members] = group.config.max_length + group.padding
+            for solo in self.solos:
+                max_length[solo.index] = solo.config.max_length + solo.padding
         return self.model._check_early_stop_heuristic(max_length=max_length, **kwargs)
 
     def _beam_search_has_unfinished_sequences(self, may_improve: Tensor, full: Tensor, hits: Tensor, early: Any) -> Any:

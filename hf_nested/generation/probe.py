@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,19 +28,41 @@ def why_no_nested_cache(runner: Runner) -> str | None:
         layers = DynamicCache(config=config.get_text_config(decoder=True)).layers
         if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
             return "it keeps other state than keys and values"
-        with torch.no_grad(), _evaluating(model), torch.random.fork_rng([]):
-            actual, expected = (_encoder_decoder if config.is_encoder_decoder else _decoder)(runner)
-        error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+        return _disagreement(runner, _encoder_decoder if config.is_encoder_decoder else _decoder)
     except Exception as failure:  # whatever a model that expects a stock cache may do with ours
         return f"it raises {type(failure).__name__} ({failure})"
-    is_half = model.dtype.itemsize < 4 or expected.dtype.itemsize < 4 or torch.is_autocast_enabled(expected.device.type)
-    tolerance = 6e-2 if is_half else 2e-4 if expected.is_cpu else 5e-3  # a GPU may multiply in TF32
+
+
+def has_relative_positions(runner: Runner) -> bool:
+    """Whether a sequence's results are the same wherever its positions start."""
+
+    def shifted(runner: Runner) -> tuple[Tensor, Tensor]:
+        ids = torch.tensor(_SEQUENCES[:1] * 2, device=_device(runner))
+        positions = torch.arange(ids.shape[1], device=ids.device) + ids.new_tensor([[0], [21]])
+        return runner.forward(input_ids=ids, position_ids=positions)[0].unbind()
+
+    return hasattr(runner.model, "rotary_emb") and _disagreement(runner, shifted) is None
+
+
+def _disagreement(runner: Runner, compute: Callable[[Runner], tuple[Tensor, Tensor]]) -> str | None:
+    with torch.no_grad(), _evaluating(runner.model), torch.random.fork_rng([]):
+        actual, expected = compute(runner)
+    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    is_half = min(runner.model.dtype.itemsize, expected.dtype.itemsize) < 4
+    if is_half or torch.is_autocast_enabled(expected.device.type):
+        tolerance = 6e-2
+    else:
+        tolerance = 2e-4 if expected.is_cpu else 5e-3  # a GPU may multiply in TF32
     return None if error <= tolerance else f"its results differ by {error:.0e}"
 
 
+def _device(runner: Runner) -> torch.device:
+    weight = runner.model.get_input_embeddings().weight
+    return torch.device("cpu") if weight.is_meta else weight.device  # offloaded layers move their inputs
+
+
 def _decoder(runner: Runner) -> tuple[Tensor, Tensor]:
-    device, cache = runner.model.get_input_embeddings().weight.device, NestedCache()
-    device = torch.device("cpu") if device.type == "meta" else device
+    device, cache = _device(runner), NestedCache()
     steps = []
     for part in (slice(0, -2), slice(-2, -1), slice(-1, None)):
         ids = nested_tensor([list(tokens[part]) for tokens in _SEQUENCES], device=device)
@@ -51,7 +73,7 @@ def _decoder(runner: Runner) -> tuple[Tensor, Tensor]:
 
 
 def _encoder_decoder(runner: Runner) -> tuple[Tensor, Tensor]:
-    device, cache = runner.model.device, NestedCache()
+    device, cache = _device(runner), NestedCache()
     sources, targets = (nested_tensor(ids, device=device) for ids in (_SEQUENCES, [x[:3] for x in _SEQUENCES]))
     source = {"input_ids": sources.tensor, "attention_mask": sources.mask.long()}
     source["encoder_outputs"] = runner.model.get_encoder()(**source, return_dict=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,18 +27,19 @@ _BLIND_CRITERIA = {transformers.MaxLengthCriteria, transformers.MaxTimeCriteria,
 
 
 @dataclass
-class Group:
-    """Nested prompts of one length, as `generate` would see them without the others."""
+class Solo:
+    """One of several nested prompts, as `generate` would see it without the others."""
 
-    members: list[int]
+    index: int
     batch_size: int
-    padding: int  # columns in front of their tokens
-    prompts: Tensor
+    padding: int  # columns in front of its tokens
+    prompt: Tensor
     config: Any
 
-    def rows(self, total: int) -> np.ndarray:
-        """Theirs among `total`, where each prompt has the same number: its beams, candidates or samples."""
-        return np.arange(total).reshape(self.batch_size, -1)[self.members].ravel()
+    def rows(self, batch: Sized) -> slice:
+        """Each prompt has the same number of rows: its beams, candidates or samples."""
+        each = len(batch) // self.batch_size
+        return slice(self.index * each, (self.index + 1) * each)
 
 
 def are_blind(rules: list[Any]) -> bool:
@@ -46,18 +47,19 @@ def are_blind(rules: list[Any]) -> bool:
 
 
 class Processors(LogitsProcessorList):
-    """A list of processors for each group. Groups that have finished are left out."""
+    """A list of processors for each prompt. Prompts that have finished are left out."""
 
-    def __init__(self, lists: list[tuple[Group, LogitsProcessorList]], finished: np.ndarray) -> None:
+    def __init__(self, lists: list[tuple[Solo, LogitsProcessorList]], finished: np.ndarray) -> None:
         super().__init__(lists[0][1])
         self.lists, self.finished = lists, finished
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
-        processed = scores.clone()
-        for group, processors in self.lists:
-            if not self.finished[rows := group.rows(len(scores))].all():
-                processed[rows] = processors(input_ids[rows, group.padding :], scores[rows], **kwargs)
-        return processed
+        parts = []
+        for solo, processors in self.lists:
+            rows = solo.rows(scores)
+            done = self.finished[rows].all()
+            parts.append(scores[rows] if done else processors(input_ids[rows, solo.padding :], scores[rows], **kwargs))
+        return torch.cat(parts)
 
 
 class BlindProcessors(LogitsProcessorList):
@@ -75,27 +77,23 @@ class BlindProcessors(LogitsProcessorList):
 
 
 class Criteria(StoppingCriteriaList):
-    """The batch's criteria, or those of each group, and somebody who is told of their verdicts."""
+    """The batch's criteria, or those of each prompt, and somebody who is told of their verdicts."""
 
     def __init__(
         self,
         criteria: StoppingCriteriaList,
-        lists: list[tuple[Group, StoppingCriteriaList]],
+        lists: list[tuple[Solo, StoppingCriteriaList]],
         observe: Callable[[Tensor, int], None] | None,
     ) -> None:
         super().__init__(criteria)
         self.criteria, self.lists, self.observe = criteria, lists, observe
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        done = (
-            input_ids.new_empty(len(input_ids), dtype=torch.bool)
-            if self.lists
-            else self.criteria(input_ids, scores, **kwargs)
-        )
-        for group, criteria in self.lists:
-            rows = group.rows(len(input_ids))
-            own = None if scores is None or are_blind(criteria) else tuple(x[group.rows(len(x))] for x in scores)
-            done[rows] = criteria(input_ids[rows, group.padding :], own, **kwargs)
+        parts = []
+        for solo, criteria in self.lists:
+            own = None if scores is None or are_blind(criteria) else tuple(step[solo.rows(step)] for step in scores)
+            parts.append(criteria(input_ids[solo.rows(input_ids), solo.padding :], own, **kwargs))
+        done = torch.cat(parts) if parts else self.criteria(input_ids, scores, **kwargs)
         if self.observe is not None:
             self.observe(done, input_ids.shape[1])
         return done

@@ -9,12 +9,11 @@ import torch
 from transformers import EncoderDecoderCache, GenerationMixin
 
 from ..compat import cache_of, with_cache
-from ..generation import NestedCache, Runner, Step, generate, unknown_arguments, why_no_nested_cache
+from ..generation import NestedCache, Runner, Step, generate, unknown_arguments
 from ..tensor import NestedTensor
-from . import interface
 from .inputs import Inputs, as_requested, tokens_of
 from .override import Override
-from .sharing import why_rows_differ
+from .verdicts import why_not, why_rows_differ
 
 
 def on_nested_cache(override: Override, inputs: Inputs) -> Any:
@@ -41,18 +40,6 @@ def _asks_for_one(override: Override, inputs: Inputs) -> bool:
         return False
     model = override.module
     return not unknown_arguments(model, inputs) and not why_not(override, why_rows_differ(model) is not None)
-
-
-def why_not(override: Override, alone: bool = False) -> str | None:
-    """Why a model cannot use a `NestedCache`. The probe runs on first use, and once more if hooks come or go."""
-    if not override.takes_nested_cache:
-        return "it runs the stock way"
-    if not interface.route(override.module.config):
-        return "it has an attention function of its own"
-    verdicts = vars(override).setdefault("cache_verdicts", {})
-    if alone not in verdicts:
-        verdicts[alone] = why_no_nested_cache(Runner(override.module, override.stock, alone=alone))
-    return verdicts[alone]
 
 
 class Generate:

@@ -22,6 +22,7 @@ from ..tensor.dispatch import Function
 from .chunked_loss import chunked_cross_entropy
 from .cpu_matmul import Linear, LinearForward
 from .inputs import IGNORE, TOKEN_LABELS, Inputs
+from .sharing import distinct_rows
 
 # While a labelled training step runs: its head, and how many labels it has at most.
 _step: ContextVar[tuple[nn.Module, int] | None] = ContextVar("hf_nested_labelled_step", default=None)
@@ -76,6 +77,8 @@ class HeadForward(LinearForward):
         if self.previous is not None or input.axis:
             return self.stock(input)
         if step is None or step[0] is not head:
+            if (shared := distinct_rows(input.values())) is not None:
+                return input.with_values(super().forward(shared[0]).index_select(0, shared[1]))
             return input.with_values(super().forward(input.values()))
         device = input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device) and input.dtype != torch.float64
@@ -201,9 +204,9 @@ class DeferredLogits(NestedTensor):
             return logits
         if _step.get() is None:
             return None
-        if name == "__getitem__" and isinstance(key := args[0], tuple) and len(key) > 1 and key[-1] == slice(None):
-            if all(entry is Ellipsis or isinstance(entry, slice) for entry in key):
-                return self.of(replace(recipe, hidden=recipe.hidden[key]))
+        key = args[0] if name == "__getitem__" and isinstance(args[0], tuple) else ()
+        if len(key) > 1 and all(x is Ellipsis or isinstance(x, slice) for x in key) and key[-1] == slice(None):
+            return self.of(replace(recipe, hidden=recipe.hidden[key]))
         if name in ("view", "reshape") and args == (-1, self.shape[-1]):
             return _DeferredRows.of(self)
         return None

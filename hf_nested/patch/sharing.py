@@ -1,19 +1,145 @@
-"""Computing a batch's common prefixes once."""
+"""A causal model runs on a batch's distinct tokens, and every other token gets the results of its equal."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .support import foreign_code
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache
 
-_NOISE = ("dropout", "jitter", "noise", "layerdrop")
+from ..attention import varlen_attention
+from ..attention.delegation import DelegatingMask
+from ..attention.prefixes import Prefixes, spans
+from ..compat import CACHE_NAMES, cache_of, with_cache
+from ..generation import scales_rope_by_length, unknown_arguments
+from ..tensor import Layout, NestedTensor
+from ..tensor.layout import CPU
+from ..tensor.nested import wrap
+from ..tensor.padding import pad, unpad
+from .inputs import Inputs, map_outputs
+from .override import Override
+from .support import base_of
+from .verdicts import is_refuted, is_relative, why_not, why_rows_differ
 
 
-def why_rows_differ(model: Any) -> str | None:
-    """Why equal tokens after an equal history may get different hidden states."""
-    for module in model.modules() if model.training else ():
-        if module.training:
-            for name, value in vars(module).items():
-                if type(value) is float and value > 0 and (name == "p" or any(word in name for word in _NOISE)):
-                    return f"{type(module).__name__} draws random numbers"
-    return foreign_code(model)
+def with_shared_prefixes(override: Override, inputs: Inputs, layout: Layout) -> Any:
+    """A base model's nested outputs for inputs that are nested in `layout`. None if it is wrong or does not pay."""
+    model: Any = override.module
+    if not override.share_prefixes or layout.count < 2 or inputs.get("input_ids") is None or is_refuted(override):
+        return None
+    cache, use_cache = cache_of(inputs), inputs.get("use_cache")
+    use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
+    if model.training and model.is_gradient_checkpointing:
+        cache, use_cache = None, False  # as transformers does
+    tokens = _tokens(inputs, layout)
+    if layout.starts is not None and inputs.get("position_ids") is None and (use_cache or not is_relative(override)):
+        tokens["position_ids"] = layout.coordinates(CPU)[-1]  # stock counts the padding, and so would its cache
+    prefixes = Prefixes.find(torch.stack(list(tokens.values()), 1).numpy(), layout.lengths.numpy())
+    if not prefixes.is_shared or not _is_exact(override, inputs, layout):
+        return None
+
+    device = inputs["input_ids"].device
+    shared, distinct = _Shared(prefixes, layout, device), torch.from_numpy(prefixes.distinct)
+    row = {name: x[distinct].to(device, non_blocking=True).unsqueeze(0) for name, x in tokens.items()}
+    row |= {"attention_mask": DelegatingMask.of(shared, (1, len(distinct)), device), "use_cache": use_cache}
+    if use_cache and cache is None:
+        cache = DynamicCache(config=model.config)
+    outputs = override.stock(**with_cache(inputs | row, None if cache is None else _Filling(cache, shared)))
+    for name in CACHE_NAMES:
+        if name in outputs:
+            outputs[name] = cache
+    vars(override)["shared_tokens"] = vars(override).get("shared_tokens", 0) + layout.total - len(distinct)
+    return map_outputs(outputs, lambda name, rows: shared.nested(rows.squeeze(0)))
+
+
+def dense_layout(override: Override, inputs: Inputs) -> Layout | None:
+    """The layout of a plain batch that has no padding to lose, if it has prefixes to share."""
+    ids, mask, cache = inputs.get("input_ids"), inputs.get("attention_mask"), cache_of(inputs)
+    if not override.share_prefixes or ids is None or ids.dim() != 2 or len(ids) < 2 or ids.is_meta or cache is not None:
+        return None
+    if mask is None:  # then nothing else waits for the device, and positions may mark packed documents
+        if not ids.is_cpu or inputs.get("position_ids") is not None:
+            return None
+    elif not isinstance(mask, Tensor) or mask.shape != ids.shape or not mask.all():
+        return None
+    base = Override.of(base_of(override.module))
+    if base is None or is_refuted(base):
+        return None
+    layout = Layout.uniform(*ids.shape)
+    is_shared = Prefixes.find(ids.cpu().reshape(-1, 1).numpy(), layout.lengths.numpy()).is_shared
+    return layout if is_shared and not why_rows_differ(base.module) and not why_not(base) else None
+
+
+def _tokens(inputs: Inputs, layout: Layout) -> dict[str, Tensor]:
+    """What makes a token what it is, on the host. A collated batch has kept its copy there."""
+    tokens = {"position_ids": layout.positions(CPU)}
+    for name in ("input_ids", "position_ids", "token_type_ids"):
+        if isinstance(value := inputs.get(name), NestedTensor):
+            tokens[name] = value.host_values()
+        elif value is not None and value.dim() == 2:
+            tokens[name] = unpad(value.cpu(), layout)
+    return tokens
+
+
+def _is_exact(override: Override, inputs: Inputs, layout: Layout) -> bool:
+    model: Any = override.module
+    positions, routes = inputs.get("position_ids"), inputs.get("output_router_logits")
+    longest = scales_rope_by_length(model)
+    return not (
+        unknown_arguments(model, inputs)
+        or model.config.is_encoder_decoder
+        or inputs.get("is_causal") is False
+        or (positions is not None and positions.dim() != 2)
+        or (routes is None and getattr(model.config, "output_router_logits", False))  # its loss counts every token
+        or (longest is not None and (positions is not None or layout.width > longest))
+        or why_rows_differ(model)
+        or why_not(override)
+    )
+
+
+class _Shared:
+    """Index maps from the distinct tokens. It has no state, so a checkpointed layer can use it again."""
+
+    def __init__(self, prefixes: Prefixes, layout: Layout, device: torch.device) -> None:
+        starts, lengths = (x.numpy()[prefixes.sequences] for x in (layout.offsets(CPU), layout.lengths))
+        self.layout, self.queries, self.keys = layout, Layout.of(prefixes.runs.tolist()), Layout.of(lengths.tolist())
+        self.sources, self.seen = (
+            torch.from_numpy(index).to(device, non_blocking=True)
+            for index in (prefixes.sources, prefixes.sources[spans(starts, lengths)])
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """Each run of queries sees its whole sequence. Shared queries are not repeated."""
+        key, value = (x.index_select(0, self.seen.to(x.device)) for x in (key, value))
+        return varlen_attention(query, key, value, self.queries, self.keys, **options)
+
+    def nested(self, rows: Tensor) -> NestedTensor:
+        sources = self.sources.to(rows.device)
+        # An inference tensor would have no version, by which a change in place shows.
+        with torch.inference_mode(False), torch.set_grad_enabled(rows.requires_grad):
+            values = rows.index_select(0, sources)
+        vars(values)["_hf_nested_distinct"] = rows, sources, values._version
+        return wrap(values, self.layout)
+
+
+def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor] | None:
+    """If `values` repeats the hidden states of shared tokens: those states, and which of them each row is."""
+    known = vars(values).get("_hf_nested_distinct")
+    if known is None or values.requires_grad or values._version != known[2]:
+        return None  # somebody may want the gradient of each repeat
+    return known[:2]
+
+
+class _Filling(Cache):
+    """Fills an empty stock cache as the padded batch would."""
+
+    def __init__(self, cache: Cache, shared: _Shared) -> None:
+        super().__init__(layers=[])
+        self.cache, self.shared = cache, shared
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        sources, layout = self.shared.sources.to(keys.device), self.shared.layout
+        tokens = (states.squeeze(0).transpose(0, 1).index_select(0, sources) for states in (keys, values))
+        self.cache.update(*(pad(rows, layout).flatten(0, -4).transpose(1, 2) for rows in tokens), *args, **kwargs)
+        return keys, values
