@@ -1,6 +1,6 @@
 """Hugging Face Transformers without padding, with the stock results."""
 
-from .data import NestedBatch, NestedCollator
+from .data import NestedBatch, NestedCollator, TokenBudgetSampler, use_token_budget
 from .generation import NestedCache
 from .patch import patch_model, unpatch_model
 from .tensor import NestedTensor, PNTensor, as_nested_tensor, nested_tensor, tensorwise, to_padded_tensor
@@ -11,10 +11,12 @@ __all__ = [
     "NestedCollator",
     "NestedTensor",
     "PNTensor",
+    "TokenBudgetSampler",
     "as_nested_tensor",
     "nested_tensor",
     "patch_model",
     "tensorwise",
     "to_padded_tensor",
     "unpatch_model",
+    "use_token_budget",
 ]

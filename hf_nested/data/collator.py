@@ -6,11 +6,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..tensor import NestedTensor, as_nested_tensor
-from .fields import IGNORE, LABEL_ALIASES, POSITION_FIELDS, Column, read_columns, split_choices, strip_padding
+from ..tensor import Layout, NestedTensor, as_nested_tensor
+from ..tensor.nested import Options, wrap
+from .columns import LABEL_ALIASES, Column, Packed, read_columns
+from .fields import IGNORE, POSITION_FIELDS, split_choices, strip_padding
 
 
 class NestedBatch(dict[str, Any]):
@@ -22,8 +25,20 @@ class NestedBatch(dict[str, Any]):
     def pin_memory(self) -> NestedBatch:
         return self._map(lambda tensor: tensor.pin_memory())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Fields that share a layout, and so its index maps, still do when they come from a worker."""
+        first: dict[Layout, str] = {}
+        nested = ((name, x) for name, x in self.items() if isinstance(x, NestedTensor))
+        return _restore_batch, (dict(self), {name: first.setdefault(x.nested_layout, name) for name, x in nested})
+
     def _map(self, function: Any) -> NestedBatch:
         return NestedBatch({name: function(x) if isinstance(x, Tensor) else x for name, x in self.items()})
+
+
+def _restore_batch(fields: dict[str, Any], layout_sources: dict[str, str]) -> NestedBatch:
+    for name, source in layout_sources.items():
+        fields[name].nested_layout = fields[source].nested_layout
+    return NestedBatch(fields)
 
 
 @dataclass
@@ -76,10 +91,9 @@ class NestedCollator:
         if self.task and "input_ids" not in columns:
             raise ValueError(f"task={self.task!r} needs 'input_ids', but the examples have only {list(columns)}")
         if self.task == "causal_lm":
-            pairs = zip(columns.get("labels", [None] * len(examples)), columns["input_ids"])
-            columns["labels"] = [ids if labels is None else labels for labels, ids in pairs]
+            columns["labels"] = _with_derived_labels(columns.get("labels"), columns["input_ids"])
         for name, column in columns.items():
-            missing = [index for index, value in enumerate(column) if value is None]
+            missing = [] if isinstance(column, Packed) else [index for index, x in enumerate(column) if x is None]
             if missing and any(isinstance(value, Tensor) for value in column):
                 raise ValueError(f"example {missing[0]} has no {name!r}, which others in its batch have")
 
@@ -100,22 +114,42 @@ class NestedCollator:
     def _is_dense(self, name: str, column: Column) -> bool:
         if name in self.dense or name in self.nested:
             return name in self.dense
+        if isinstance(column, Packed):
+            return column.lengths is None or name in POSITION_FIELDS
         tensors = [value for value in column if isinstance(value, Tensor)]
         is_target = name == "labels" and any(x.is_floating_point() and x.dim() == 1 for x in tensors)
         return is_target or name in POSITION_FIELDS or any(x.dim() == 0 for x in tensors)
 
     def _mask_tokens(self, batch: NestedBatch) -> None:
-        """The stock collator masks the whole buffer as one row."""
+        """The stock collator does it on the padded batch, so that the same seed masks the same tokens."""
         ids = batch["input_ids"]
-        row = {"input_ids": ids.values().tolist()}
-        if "special_tokens_mask" in batch:
-            row["special_tokens_mask"] = batch.pop("special_tokens_mask").values().tolist()
-        masked = self._masker([row])
-        batch["input_ids"], batch["labels"] = (ids.with_values(masked[name][0]) for name in ("input_ids", "labels"))
+        fields = {name: batch.pop(name).tolist() for name in ("input_ids", "special_tokens_mask") if name in batch}
+        masked = self._masker([dict(zip(fields, row)) for row in zip(*fields.values())])
+        real = ids.nested_layout.padded_to(masked["input_ids"].shape[1:], self.tokenizer.padding_side).mask(ids.device)
+        batch["input_ids"], batch["labels"] = (ids.with_values(masked[name][real]) for name in ("input_ids", "labels"))
         batch["labels"].padding_value = IGNORE
 
 
+def _with_derived_labels(labels: Column | None, ids: Column) -> Column:
+    if labels is None:
+        return Packed(ids.values.clone(), ids.lengths) if isinstance(ids, Packed) else list(ids)
+    return labels if isinstance(labels, Packed) else [own if x is None else x for x, own in zip(labels, ids)]
+
+
 def _collate(name: str, column: Column, dense: bool, batch: NestedBatch) -> Any:
+    # Fields of equal lengths share one layout, and so its index maps.
+    layouts = (other.nested_layout for other in batch.values() if isinstance(other, NestedTensor))
+    padding_value = IGNORE if "label" in name else 0
+    if isinstance(column, Packed) and dense and column.lengths is None:
+        return column.values
+    if isinstance(column, Packed) and not dense and (lengths := column.lengths) is not None:
+        layout = next((x for x in layouts if x.is_simple and x.length_list() == lengths), None)
+        if layout is None:
+            sizes = torch.from_numpy(np.array(lengths, np.int64)[:, None])
+            layout = Layout(sizes, total=sum(lengths), extent=(max(lengths),))
+        return wrap(column.values, layout, 0, Options(padding_value))
+
+    column = list(column)
     if not all(isinstance(value, Tensor) for value in column):
         return [value.tolist() if isinstance(value, Tensor) else value for value in column]
     if dense:
@@ -127,13 +161,10 @@ def _collate(name: str, column: Column, dense: bool, batch: NestedBatch) -> Any:
         return torch.stack(column)
     try:
         dtype = torch.cat([value.new_empty(0) for value in {x.dtype: x for x in column}.values()]).dtype
-        nested = as_nested_tensor(column, dtype, padding_value=IGNORE if "label" in name else 0)
+        nested = as_nested_tensor(column, dtype, padding_value=padding_value)
     except ValueError as error:
         raise ValueError(f"cannot nest {name!r}: {error}") from error
-    for other in batch.values():  # fields of equal lengths share one layout, and so its index maps
-        if isinstance(other, NestedTensor) and other.nested_layout.same_members(nested.nested_layout):
-            nested.nested_layout = other.nested_layout
-            break
+    nested.nested_layout = next(filter(nested.nested_layout.same_members, layouts), nested.nested_layout)
     return nested
 
 
