@@ -1,5 +1,6 @@
 """`use_token_budget`, against plain steps of the stock model on each step's examples as one padded batch."""
 
+import os
 import subprocess
 import sys
 
@@ -140,4 +141,5 @@ if __name__ == "__main__":  # in each of two processes
         assert trainer.args.world_size == TokenBudgetSampler([1, 1], 1).num_replicas == 2
         assert_follows_plain_steps(trainer, stock, rows)
     assert_resumes(sys.argv[1])
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # gloo's threads sometimes abort an interpreter that is shutting down
