@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from .contenders import OURS
-from .harness import run, table
+from .harness import is_ours, run, table
 from .workloads import read_workloads
 
 
@@ -39,7 +38,7 @@ def main(arguments: list[str] | None = None) -> int:
         results += run(workload, options.data)
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}\n\n{table(results)}")
-    return int(any(result.contender in OURS and not result.exact for result in results))
+    return int(any(is_ours(result.contender) and not result.exact for result in results))
 
 
 if __name__ == "__main__":

@@ -37,10 +37,21 @@ def _run(model: Any, inputs: dict[str, Any], pool: Callable[[Any], Tensor]) -> T
     inputs = {name: x.to(model.device, non_blocking=True) if isinstance(x, Tensor) else x for name, x in inputs.items()}
     if not model.training:
         with torch.inference_mode():
+            if (labels := inputs.pop("labels", None)) is not None:
+                return _likelihoods(model(**inputs).logits, labels)
             return pool(model(**inputs).last_hidden_state)
     loss = model(**inputs).loss
     loss.backward()
     return loss.detach()
+
+
+def _likelihoods(logits: Tensor, labels: Tensor) -> Tensor:
+    """Of each example's labelled tokens."""
+    scores = []
+    for own, targets in zip(logits, labels):
+        (positions,) = (targets[1:] != -100).nonzero(as_tuple=True)
+        scores.append(-torch.nn.functional.cross_entropy(own[positions], targets[positions + 1], reduction="sum"))
+    return torch.stack(scores)
 
 
 def padded(model: Any) -> Step:
@@ -122,15 +133,16 @@ def nested(model: Any) -> Step:
     return lambda batch: _run(model, collator(batch), lambda hidden: hidden.mean(1))
 
 
-def _patched(contender: Callable[[Any], Step], route: str, model: Any) -> Step:
+def patched(contender: Callable[..., Any], route: str, model: Any, *args: Any, **options: Any) -> Any:
     with mock.patch.dict(os.environ, {SETTING: route}):
-        return contender(patch_model(twin(model)))
+        return contender(patch_model(twin(model), **options), *args)
 
 
-OURS: dict[str, Callable[[Any], Step]] = {
-    "nested": partial(_patched, nested, "auto"),
-    "nested, torch's matmul": partial(_patched, nested, "torch"),
-    "patched, padded input": partial(_patched, padded, "auto"),
+OURS: dict[str, Callable[..., Step]] = {
+    "nested": partial(patched, nested, "auto"),
+    "nested, torch's matmul": partial(patched, nested, "torch"),
+    "nested, unshared": partial(patched, nested, "auto", share_prefixes=False),
+    "patched, padded input": partial(patched, padded, "auto"),
 }
 ALTERNATIVES: dict[str, Callable[[Any], Step]] = {
     "padded": padded,

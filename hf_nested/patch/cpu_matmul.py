@@ -25,7 +25,9 @@ Linear = Callable[..., Tensor]
 
 SETTING = "HF_NESTED_CPU_MATMUL"
 # Multiply-adds below which oneDNN's slower start outweighs its speed.
-ONEDNN_SMALLEST = 500_000
+ONEDNN_SMALLEST = 100_000
+# oneDNN repacks its second operand. With these numbers of rows, that had better be the input than the weight.
+ONEDNN_SWAPPED_ROWS = range(8, 65)
 # The blocked route: output features in a block, and the most rows and the smallest weight at which it wins.
 BLOCK, BLOCKED_ROWS, BLOCKED_WEIGHT = 32, 192, 100_000
 
@@ -36,6 +38,9 @@ def chosen_linear() -> Linear:
     setting = os.environ.get(SETTING, "auto")
     if setting != "auto" and setting not in routes:
         raise ValueError(f"{SETTING} must be auto, {', '.join(routes)}, not {setting!r}")
+    # Freeing a large block teaches glibc to keep the smaller ones, which it would hand back to the system after each
+    # layer and then fault in again. The block is never touched.
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
     return routes[_best_route() if setting == "auto" else setting]
 
 
@@ -43,7 +48,7 @@ def chosen_linear() -> Linear:
 def _best_route() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     vendor = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
-    if "AuthenticAMD" not in vendor or not torch.backends.mkl.is_available():
+    if "AuthenticAMD" not in vendor or not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         return "torch"
     return "onednn" if torch.backends.cpu.get_cpu_capability() == "AVX512" else "blocked"
 
@@ -61,14 +66,21 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Through the oneDNN inside torch, which uses AVX-512 wherever there is one."""
-    usable = torch.backends.mkldnn.enabled and torch.backends.mkldnn.is_available()
-    if not (_is_plain(input, weight) and usable and input.numel() * len(weight) >= ONEDNN_SMALLEST):
+    if not (_is_plain(input, weight) and torch._C._get_mkldnn_enabled()):
+        return F.linear(input, weight, bias)
+    (outputs, features), size = weight.shape, input.numel()
+    if size * outputs < ONEDNN_SMALLEST or input.shape[-1] != features:
         return F.linear(input, weight, bias)
     if torch.is_grad_enabled():
         return _OneDnnLinear.apply(input, weight, bias)
-    if not (weight.is_contiguous() or weight.T.is_contiguous()):
-        weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+    product = torch.ops.mkldnn._linear_pointwise.default
+    if not weight.is_contiguous():
+        return product(input, weight if weight.T.is_contiguous() else weight.contiguous(), bias, "none", [], "")
+    if size // features not in ONEDNN_SWAPPED_ROWS:
+        return product(input, weight, bias, "none", [], "")
+    # In three dimensions, torch transposes on all threads.
+    output = product(weight, input.reshape(-1, features), None, "none", [], "").T[None].contiguous()
+    return (output if bias is None else output.add_(bias)).view(*input.shape[:-1], outputs)
 
 
 def blocked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -125,7 +137,6 @@ class LinearForward(Override):
 
     def forward(self, input: Tensor) -> Tensor:
         layer = self.module
-        weight = layer.weight
-        if not _is_plain(input, weight):
-            return self.stock(input)
-        return self.linear(input, weight if type(layer) is nn.Linear else weight.T, layer.bias)
+        if type(layer) is nn.Linear:
+            return self.linear(input, layer.weight, layer.bias)
+        return self.linear(input, layer.weight.T, layer.bias) if _is_plain(input, layer.weight) else self.stock(input)
