@@ -20,13 +20,18 @@ from ..tensor.layout import CPU, per_layout
 from .call import CAUSAL, FULL, Band
 
 # What a call costs, counted in elements of the query that could be gathered meanwhile.
-CALL_COST = {"cpu": 20_000, "other": 2_000_000}
+CALL_COST = {"cpu": 40_000, "other": 2_000_000}
 # This many scores cost as much as gathering one row.
 SCORES_PER_ROW = 24
+# The CPU kernel takes keys a vector at a time, and each of the remainder at the cost of this many more.
+LANES, REMAINDER_COST = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8, 2
+# The CPU kernel skips hidden keys only 512 at a time, so tiles are faster for causal sequences of these lengths.
+TILED_CAUSAL = range(128, 640)
 # Queries in a tile. Tiles skip the keys outside a band, and bound the scores that exist at once.
-TILE = 128
+# They are wide where there is nothing to skip, or where calls are dear.
+TILE, WIDE_TILE = 64, 512
 # Masks of up to this many keys are kept. Wider ones would take quadratic memory, and cost little beside their scores.
-KEPT_KEYS = 512
+KEPT_KEYS = 640
 
 Shape = tuple[int, int]  # a sequence's queries and keys
 
@@ -78,12 +83,12 @@ class Block:
         blind: how many of the first queries see no key. They are in no tile.
     """
 
-    def __init__(self, shapes: list[Shape], band: Band, kernel: Kernel) -> None:
-        self.count, self.kernel = len(shapes), kernel
-        self.queries, self.keys = queries, keys = max(q for q, _ in shapes), max(k for _, k in shapes)
+    def __init__(self, shapes: list[Shape], band: Band, kernel: Kernel, lanes: int = 1) -> None:
+        queries, keys = max(q for q, _ in shapes), max(k for _, k in shapes)
+        self.count, self.queries, self.keys, self.kernel = len(shapes), queries, _widened(keys, lanes), kernel
         self.blind = _blind(queries, keys, band)
         self.lengths = None
-        if min(shapes) != max(shapes):
+        if set(shapes) != {(queries, self.keys)}:
             self.lengths = (
                 torch.tensor(shapes, device=CPU).to(kernel.device, non_blocking=True).T[..., None, None, None]
             )
@@ -92,15 +97,17 @@ class Block:
         if band.right == 0 and queries == 1:
             band = Band(band.left, None)
         shifts = {k - q for q, k in shapes}
-        if kernel.plain and keys and (band == FULL or (band == CAUSAL and shifts == {0})):
-            self.tiles = [Tile(self, slice(0, queries), slice(0, keys), FULL, causal=band == CAUSAL)]
+        own_causal = shifts == {0} and not (kernel.device.type == "cpu" and queries in TILED_CAUSAL)
+        if kernel.plain and keys and (band == FULL or (band == CAUSAL and own_causal)):
+            self.tiles = [Tile(self, slice(0, queries), slice(0, self.keys), FULL, causal=band == CAUSAL)]
             return
-        self.tiles = []
-        for first in range(self.blind, queries, TILE):
-            last = min(first + TILE, queries)
+        self.tiles, size = [], TILE if kernel.device.type == "cpu" and band != FULL else WIDE_TILE
+        for first in range(self.blind, queries, size):
+            last = min(first + size, queries)
             earliest = min(min(first, q - 1) + k - q for q, k in shapes)
             low = 0 if band.left is None else max(earliest - band.left, 0)
             high = keys if band.right is None else min(last + max(shifts) + band.right, keys)
+            high = min(low + _widened(high - low, lanes), self.keys)
             self.tiles.append(Tile(self, slice(first, last), slice(low, high), band))
 
 
@@ -118,15 +125,17 @@ def plan(queries: Layout, keys: Layout | None, band: Band, kernel: Kernel) -> Pl
     """`keys` is None for self-attention."""
     shapes = list(zip(queries.length_list(), (keys or queries).length_list()))
     runs = [list(run) for _, run in groupby(shapes)]
-    call_cost = CALL_COST["cpu" if kernel.device.type == "cpu" else "other"] / kernel.row_size
-    budget = call_cost * len(runs) - (queries.total + (keys or queries).total) / 2  # what gathering leaves
-    if budget > call_cost and not any(_blind(*run[0], band) for run in runs):
-        groups, cost = _group(shapes, call_cost)
-        if cost < budget:
-            blocks = [Block([shapes[member] for member in group], band, kernel) for group in groups]
+    on_cpu = kernel.device.type == "cpu"
+    call_cost = CALL_COST["cpu" if on_cpu else "other"] / kernel.row_size
+    lanes = LANES if on_cpu and kernel.plain else 1
+    if len(runs) > 2 and not any(_blind(*run[0], band) for run in runs):
+        groups, cost = _group(shapes, call_cost, lanes)
+        if cost < sum(call_cost + len(run) * _scores_cost(*run[0], lanes) for run in runs):
+            blocks = [Block([shapes[member] for member in group], band, kernel, lanes) for group in groups]
             members = [torch.tensor(group, device=CPU) for group in groups]
             buckets = Buckets.plan(queries, members, kernel.device)
-            return Plan(blocks, buckets, buckets if keys is None else Buckets.plan(keys, members, kernel.device))
+            key_buckets = buckets if keys is None else Buckets.plan(keys, members, kernel.device)
+            return Plan(blocks, buckets, _to_widths(key_buckets, [block.keys for block in blocks]))
     return Plan([Block(run, band, kernel) for run in runs])
 
 
@@ -134,21 +143,42 @@ def _blind(queries: int, keys: int, band: Band) -> int:
     return queries if not keys else 0 if band.right is None else max(queries - keys - band.right, 0)
 
 
-def _group(shapes: list[Shape], call_cost: float) -> tuple[list[list[int]], float]:
-    """Sequences of similar shapes, each group's padding costing less than a call, and what calls and padding cost."""
-    sizes = [_size(*shape) for shape in shapes]
+def _widened(keys: int, lanes: int) -> int:
+    """The keys, padded to whole vectors where that is cheaper than the remainder."""
+    return keys + -keys % lanes if keys % lanes * (1 + REMAINDER_COST) > lanes else keys
+
+
+def _scores_cost(queries: int, keys: int, lanes: int) -> float:
+    return queries * (keys + keys % lanes * REMAINDER_COST) / SCORES_PER_ROW
+
+
+def _group(shapes: list[Shape], call_cost: float, lanes: int) -> tuple[list[list[int]], float]:
+    """Sequences of similar shapes, each group's padding costing less than a call, and what they all cost."""
+
+    @functools.cache
+    def cost_of(queries: int, keys: int) -> float:
+        keys = _widened(keys, lanes)
+        return (queries + keys) / 2 + _scores_cost(queries, keys, lanes)
+
+    costs = [cost_of(*shape) for shape in shapes]
     groups: list[list[int]] = []
-    queries, keys, real, waste, cost = 0, 0, 0.0, 0.0, 0.0
-    for member in sorted(range(len(shapes)), key=sizes.__getitem__, reverse=True):
-        queries, keys, real = max(queries, shapes[member][0]), max(keys, shapes[member][1]), real + sizes[member]
-        if groups and (joined := (len(groups[-1]) + 1) * _size(queries, keys) - real) <= call_cost:
+    queries, keys, real, padded, total = 0, 0, 0.0, 0.0, 0.0
+    for member in sorted(range(len(shapes)), key=costs.__getitem__, reverse=True):
+        queries, keys, real = max(queries, shapes[member][0]), max(keys, shapes[member][1]), real + costs[member]
+        if groups and (joined := (len(groups[-1]) + 1) * cost_of(queries, keys)) - real <= call_cost:
             groups[-1].append(member)
-            waste = joined
+            padded = joined
         else:
             groups.append([member])
-            (queries, keys), real, waste, cost = shapes[member], sizes[member], 0.0, cost + waste + call_cost
-    return groups, cost + waste
+            total += padded + call_cost
+            (queries, keys), real, padded = shapes[member], costs[member], costs[member]
+    return groups, total + padded
 
 
-def _size(queries: int, keys: int) -> float:
-    return (queries + keys) / 2 + queries * keys / SCORES_PER_ROW
+def _to_widths(buckets: Buckets, widths: list[int]) -> Buckets:
+    """Wider blocks, with more copies of each sequence's last row. They can be split, but not merged."""
+    parts = buckets.sources.split_with_sizes([count * width for count, width in buckets.shapes])
+    blocks = [part.view(shape) for part, shape in zip(parts, buckets.shapes)]
+    blocks = [torch.cat([x, x[:, -1:].expand(-1, width - x.shape[1])], 1) for x, width in zip(blocks, widths)]
+    shapes = [(len(block), width) for block, width in zip(blocks, widths)]
+    return Buckets(shapes, torch.cat([block.view(-1) for block in blocks]), buckets.places[:0])

@@ -58,7 +58,9 @@ def _attend_tile(call: Call, tile: Tile, query: Tensor, key: Tensor, value: Tens
     mask = tile.mask()
     if call.bias is not None:
         bias = call.bias[None, :, tile.rows, tile.columns]
-        # A copy either way, because CUDA kernels need a mask that starts on an aligned address.
-        mask = bias.clone(memory_format=torch.contiguous_format) if mask is None else bias + mask
+        if mask is not None:
+            mask = bias + mask
+        else:  # CUDA kernels need a mask that starts on an aligned address
+            mask = bias if bias.is_cpu else bias.clone(memory_format=torch.contiguous_format)
     sinks = None if call.sinks is None else call.sinks[:, None, None]
     return dense_attention(query, key, value, mask, call.scale, call.softcap, sinks, call.dropout, tile.causal)

@@ -12,13 +12,19 @@ from tests.attention.reference import Problem
 def route(request, monkeypatch):
     monkeypatch.setitem(blocks.CALL_COST, "cpu", 0 if request.param == "in place" else 3_000)
     if request.param == "small tiles":
-        monkeypatch.setattr(blocks, "TILE", 4)
-        monkeypatch.setattr(blocks, "KEPT_KEYS", 6)
+        for name, value in {
+            "TILE": 4,
+            "WIDE_TILE": 7,
+            "KEPT_KEYS": 6,
+            "TILED_CAUSAL": range(8, 30),
+            "LANES": 8,
+        }.items():
+            monkeypatch.setattr(blocks, name, value)
 
 
 @pytest.mark.parametrize("shortest", [0, 1])
 def test_random_problems(route, shortest):
-    for seed in range(60):
+    for seed in range(100):
         Problem.random(seed, shortest).check()
 
 
