@@ -1,6 +1,6 @@
 """`NestedTensor`, its layout and its operations."""
 
-from . import ops, storage
+from . import ops, storage, tracing
 from .factories import PNTensor, as_nested_tensor, nested_tensor, tensorwise, to_padded_tensor
 from .layout import Layout
 from .nested import NestedTensor
@@ -15,4 +15,5 @@ __all__ = [
     "storage",
     "tensorwise",
     "to_padded_tensor",
+    "tracing",
 ]

@@ -106,13 +106,25 @@ def collect(results: list[Any], like: NestedTensor, dense: bool = False) -> Any:
             return torch.tensor(members, device=like.device)
         if dense or members[0].dim() == 0:
             return torch.stack(members)
+        # Members that kept their ragged sizes keep their structure, even where those sizes happen to be equal.
+        if _have_structure(members, like):
+            rows = [member.flatten(like.axis, like.axis + like.nested_layout.ragged_rank - 1) for member in members]
+            return like.with_values(torch.cat(rows, like.axis))
         values, layout, axis = pack(members, None, None)
-        # The same sizes keep the same place in the padded tensor.
-        return wrap(
-            values, like.nested_layout if layout.same_members(like.nested_layout) else layout, axis, like.options
-        )
+        if layout.same_members(like.nested_layout):
+            layout = like.nested_layout
+        return wrap(values, layout, axis, like.options)
 
     return pytree.tree_map(join, *results)
+
+
+def _have_structure(members: Sequence[Tensor], like: NestedTensor) -> bool:
+    layout, start = like.nested_layout, like.axis
+    if layout.outer is not None or any(isinstance(member, NestedTensor) for member in members):
+        return False
+    stop, shapes = start + layout.ragged_rank, [member.shape for member in members]
+    regular = {(shape[:start], shape[stop:], member.dtype) for shape, member in zip(shapes, members)}
+    return len(regular) == 1 and [list(shape[start:stop]) for shape in shapes] == layout.sizes.tolist()
 
 
 class PNTensor(Tensor):

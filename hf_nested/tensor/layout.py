@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,9 +25,11 @@ def per_layout(build: Callable[Concatenate[Layout, P], R]) -> Callable[Concatena
     def lookup(layout: Layout, *args: Any) -> R:
         key = (build, *args)
         if key not in layout.memo:
-            # Autograd cannot save inference tensors, and a batch may be evaluated first and trained on later.
-            with torch.inference_mode(False):
-                layout.memo[key] = build(layout, *args)  # type: ignore[call-arg]
+            if torch.is_inference_mode_enabled():
+                # Autograd cannot save inference tensors, and a batch may be evaluated first and trained on later.
+                with torch.inference_mode(False):
+                    return lookup(layout, *args)
+            layout.memo[key] = build(layout, *args)  # type: ignore[call-arg]
         return layout.memo[key]
 
     return cast(Callable[Concatenate["Layout", P], R], lookup)
@@ -36,6 +39,27 @@ def ranges(firsts: Tensor, counts: Tensor, total: int, step: int = 1) -> Tensor:
     """`counts[i]` integers from `firsts[i]` in steps of `step`, for each i, end to end."""
     shift = firsts - (counts.cumsum(0) - counts) * step
     return torch.arange(total, device=firsts.device) * step + shift.repeat_interleave(counts, output_size=total)
+
+
+def is_recording() -> bool:
+    """Whether `torch.compile` is at work on a graph."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def count_of(number: Tensor) -> int:
+    """A number of things, on the host. Under `torch.compile` it is a symbol that stands for any count."""
+    count: Any = number.item()
+    if not isinstance(count, int):
+        torch._check(count >= 0)
+    return count
+
+
+def holds(condition: Tensor, failure: str) -> bool:
+    """Whether a condition on the host is true everywhere. Under `torch.compile`, the graph checks it as it runs."""
+    if type(condition) is Tensor:
+        return bool(condition.all())
+    torch._assert_async(condition.all(), failure)
+    return True
 
 
 class Layout:
@@ -51,6 +75,7 @@ class Layout:
         starts: (members,), the padding before each member. None when all padding is on the right.
         outer: the layout that groups the members, for lists of lists. Its rows are this layout's members.
         regular: this layout groups members in equal numbers by construction, like the choices of a question.
+        is_traced: `torch.compile` is recording, so the sizes are unknown and the other numbers are symbols.
     """
 
     def __init__(
@@ -62,11 +87,12 @@ class Layout:
         starts: Tensor | None = None,
         outer: Layout | None = None,
         regular: bool = False,
+        outline: Tensor | None = None,
     ) -> None:
-        self.sizes = sizes
+        self.sizes, self.is_traced = sizes, type(sizes) is not Tensor
         self.count, self.ragged_rank = sizes.shape
         self.lengths = sizes.view(self.count) if self.ragged_rank == 1 else sizes.prod(1)
-        self.total = int(self.lengths.sum()) if total is None else total
+        self.total = count_of(self.lengths.sum()) if total is None else total
         if extent is None:
             extent = sizes.amax(0).tolist() if self.count else [0] * self.ragged_rank
         self.extent = tuple(extent)
@@ -74,6 +100,12 @@ class Layout:
         self.batch_shape: tuple[int, ...] = (self.count,) if outer is None else outer.batch_shape + outer.extent
         self.is_simple = outer is None and self.ragged_rank == 1
         self.memo: dict[Any, Any] = {}
+        if self.is_traced:
+            self.outline = self.new_outline() if outline is None else outline
+
+    def new_outline(self) -> Tensor:
+        """The extent as a tensor without elements: a compiled graph only keeps sizes that some tensor has."""
+        return self.sizes.new_empty(*self.extent, 0)
 
     @classmethod
     def of(cls, lengths: Sequence[int] | Tensor, **kwargs: Any) -> Layout:
@@ -108,21 +140,28 @@ class Layout:
         """The padded length of sequences."""
         return self.extent[0]
 
+    def _known_lengths(self) -> Tensor:
+        if self.is_traced:  # the compiler breaks the graph at this kind of error
+            raise NotImplementedError(
+                "this operation depends on each member's length, so torch.compile cannot record it"
+            )
+        return self.lengths
+
     @per_layout
     def length_list(self) -> list[int]:
-        return self.lengths.tolist()
+        return self._known_lengths().tolist()
 
     @per_layout
     def shortest(self) -> int:
-        return int(self.lengths.min()) if self.count else 0
+        return int(self._known_lengths().min()) if self.count else 0
 
     @per_layout
     def longest(self) -> int:
-        return int(self.lengths.max()) if self.count else 0
+        return int(self._known_lengths().max()) if self.count else 0
 
     def is_dense(self) -> bool:
         """Whether this is a flat batch of sequences that fill their padded tensor."""
-        return self.is_simple and 0 < self.total == self.count * self.width
+        return self.is_simple and not self.is_traced and 0 < self.total == self.count * self.width
 
     def same_members(self, other: Layout) -> bool:
         """Whether the members have the same sizes and grouping, wherever their padding is."""
@@ -141,7 +180,7 @@ class Layout:
     @per_layout
     def offsets(self, device: torch.device) -> Tensor:
         """(members + 1,): each member's first row, then the total."""
-        return torch.nn.functional.pad(self.on("lengths", device).cumsum(0), (1, 0))
+        return torch.constant_pad_nd(self.on("lengths", device).cumsum(0), (1, 0))
 
     @per_layout
     def cu_seqlens(self, device: torch.device) -> Tensor:
@@ -177,9 +216,14 @@ class Layout:
     @per_layout
     def slots(self, device: torch.device) -> Tensor:
         """(total,): each row's index in the padded tensor with its batch and ragged dimensions flattened."""
+        if self.is_simple and device == CPU and not self.is_traced and not torch._C._are_functorch_transforms_active():
+            # On a small batch, numpy takes a fifth of torch's time.
+            starts = None if self.starts is None else self.starts.numpy()
+            mask = _within(np.arange(self.width), self.sizes.numpy(), starts)
+            return torch.from_numpy(mask.ravel().nonzero()[0])
         slots, *rest = self.coordinates(device)
         for index, size in zip(rest, (self.batch_shape + self.extent)[1:]):
-            slots = torch.add(index, slots, alpha=size) if isinstance(size, int) else index + slots * size
+            slots = index + slots * size
         return slots
 
     def mask(self, device: torch.device) -> Tensor:
@@ -187,11 +231,8 @@ class Layout:
         if not self.is_simple:
             mask = torch.zeros(self.batch_shape + self.extent, dtype=torch.bool, device=device)
             return mask.view(-1).index_fill_(0, self.slots(device), True).view(mask.shape)
-        columns = torch.arange(self.width, device=device)
-        if self.starts is None:
-            return columns < self.on("sizes", device)
-        columns = columns - self.on("starts", device)[:, None]
-        return (columns >= 0) & (columns < self.on("sizes", device))
+        starts = None if self.starts is None else self.on("starts", device)
+        return _within(torch.arange(self.width, device=device), self.on("sizes", device), starts)
 
     # Derived layouts.
 
@@ -237,11 +278,14 @@ class Layout:
         return None if self.outer is None else self.replace(outer=self.outer.without_batch())
 
 
+def _within(columns: Any, sizes: Any, starts: Any) -> Any:
+    """(members, width): which columns hold a member. For tensors and arrays alike."""
+    if starts is None:
+        return columns < sizes
+    return (columns >= starts[:, None]) & (columns < starts[:, None] + sizes)
+
+
 def _equal(a: Tensor, b: Tensor) -> bool:
     if type(a) is Tensor and type(b) is Tensor:
         return torch.equal(a, b)
-    # Under torch.compile the lengths are unknown, so the compiled code checks them.
-    if a.shape != b.shape:
-        return False
-    torch._assert_async((a == b).all(), "nested tensors of unequal lengths do not combine")
-    return True
+    return a.shape == b.shape and holds(a == b, "nested tensors of unequal lengths do not combine")

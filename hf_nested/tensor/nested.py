@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from . import packing
 from .dispatch import HANDLERS, Function, mismatch, unsupported
-from .layout import CPU, Layout, Side
+from .layout import CPU, Layout, Side, holds, is_recording
 from .padding import pad, unpad
 
-_plain = torch._C.DisableTorchFunctionSubclass
+plain = torch._C.DisableTorchFunctionSubclass
 _make_wrapper = Tensor._make_wrapper_subclass
 
 
@@ -76,12 +77,15 @@ class NestedTensor(Tensor):
     def from_values(values: Tensor, lengths: Sequence[int] | Tensor, **options: Any) -> NestedTensor:
         """Members that lie end to end in `values` (total, ...), which is not copied."""
         counts = torch.as_tensor(lengths, device=CPU)
-        if counts.dim() != 1 or (counts.numel() and (counts.is_floating_point() or counts.min() < 0)):
+        if (
+            counts.dim() != 1
+            or (counts.numel() and counts.is_floating_point())
+            or not holds(counts >= 0, "a length < 0")
+        ):
             raise ValueError(f"lengths must be a flat list of integers, none negative, not {lengths}")
-        layout = Layout.of(counts.clone())
-        if values.dim() == 0 or layout.total != len(values):
-            raise ValueError(f"the lengths add up to {layout.total}, but the values have shape {tuple(values.shape)}")
-        return wrap(values, layout, 0, Options(**options))
+        if values.dim() == 0 or not holds(counts.sum() == values.shape[0], "the lengths do not add up to the values"):
+            raise ValueError(f"the lengths add up to {counts.sum()}, but the values have shape {tuple(values.shape)}")
+        return wrap(values, Layout.of(counts.clone(), total=values.shape[0]), 0, Options(**options))
 
     @staticmethod
     def from_tensor_mask(padded: Tensor, mask: Tensor, **options: Any) -> NestedTensor:
@@ -122,13 +126,13 @@ class NestedTensor(Tensor):
 
     def nested_like(self, padded: Tensor) -> NestedTensor:
         """The parts of `padded`, which is laid out like `.tensor` but may have other features, that this one fills."""
-        source = padded if self.batch_first else padded.transpose(0, 1)
-        layout, ragged = self.nested_layout, self.ragged_span
-        extent = source.shape[ragged.start : ragged.stop]
-        fits = len(extent) == len(ragged) and all(size >= needed for size, needed in zip(extent, layout.extent))
-        if not fits or source.shape[: self.batch_rank] != layout.batch_shape:
+        source = padded if self.options.batch_first else padded.transpose(0, 1)
+        layout, shape, depth = self.nested_layout, tuple(source.shape), self.batch_rank
+        extent = shape[depth + self.axis :][: layout.ragged_rank]
+        fits = len(extent) == layout.ragged_rank and all(map(operator.ge, extent, layout.extent))
+        if not fits or shape[:depth] != layout.batch_shape:
             raise mismatch("nested_like", self, padded)
-        return self.with_values(unpad(source, layout.padded_to(extent), self.axis))
+        return wrap(unpad(source, layout.padded_to(extent), self.axis), layout, self.axis, self.options)
 
     def with_values(self, values: Tensor) -> NestedTensor:
         """This structure around another buffer with the same rows."""
@@ -204,7 +208,7 @@ class NestedTensor(Tensor):
     def values(self) -> Tensor:
         """The buffer: no copy, and differentiable."""
         if not self._attached and torch.is_grad_enabled():
-            with _plain():
+            with plain():
                 # A custom autograd function that returned this tensor has put the history on it, not on its values.
                 if _requires_grad(self):
                     self._buffer, self._attached = _Open.apply(self), True
@@ -216,11 +220,13 @@ class NestedTensor(Tensor):
             return self._host[0]
         return self._buffer.cpu()
 
-    def to_padded_tensor(
+    def to_padded_tensor(  # type: ignore[override]
         self, padding: float | None = None, output_size: Sequence[int] | None = None, *, side: Side | None = None
     ) -> Tensor:
         """A new dense tensor, batch first. By default it has this tensor's shape, padding value and side."""
-        fill = self.padding_value if padding is None else padding
+        fill = self.options.padding_value if padding is None else padding
+        if output_size is None and side is None:
+            return pad(self.values(), self.nested_layout, self.axis, fill)
         if side not in (None, "left", "right"):
             raise ValueError(f"side must be 'left' or 'right', not {side!r}")
         size, span = self._shape if output_size is None else tuple(output_size), self.ragged_span
@@ -264,8 +270,8 @@ class NestedTensor(Tensor):
     def tolist(self) -> list[Any]:
         return [member.tolist() for member in self.detach().cpu().unbind()]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        if type(self._buffer) not in (Tensor, torch.nn.Parameter):  # traced: the lengths are unknown
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        if self.nested_layout.is_traced:
             return f"NestedTensor(shape={self._shape}, dtype={self.dtype})"
         plain, count = self.detach(), len(self)
         shown = range(count) if count <= 8 else (0, 1, 2, None, count - 2, count - 1)
@@ -280,25 +286,28 @@ class NestedTensor(Tensor):
     # attached to it for code that only sees the wrapper: custom autograd functions, checkpointing, DDP.
 
     def attach(self) -> NestedTensor:
-        """Make autograd see this tensor as `_buffer` are now. Needed again after they change in place."""
+        """Make autograd see this tensor as `_buffer` is now. Needed again after that changes in place."""
         if self._buffer.requires_grad and torch.is_grad_enabled():
-            with _plain():
+            with plain():
                 _attach(self._buffer, self)
             self._attached = True
         return self
 
     def requires_grad_(self, mode: bool = True) -> NestedTensor:
+        if self.nested_layout.is_traced:  # the compiler differentiates with respect to the wrapper
+            with plain():
+                return Tensor.requires_grad_(self, mode)  # type: ignore[return-value]
         with torch.enable_grad():
             self.values().requires_grad_(mode)
             if self._attached and not mode:
-                with _plain():
+                with plain():
                     Tensor.detach_(self)
                 self._attached = False
             return self.attach()
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
-        with _plain():
+        with plain():
             return self._buffer.requires_grad or _requires_grad(self)
 
     @requires_grad.setter
@@ -307,7 +316,7 @@ class NestedTensor(Tensor):
 
     @property
     def grad(self) -> NestedTensor | None:  # type: ignore[override]
-        grad = self._buffer.grad
+        grad = None if is_recording() else self._buffer.grad
         return None if grad is None else self.with_values(grad)
 
     @grad.setter
@@ -365,12 +374,15 @@ class _Attach(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, nested: NestedTensor) -> Tensor:
         ctx.mark_dirty(nested)
         ctx.structure = nested.nested_layout, nested.axis
-        ctx.save_for_backward(values)  # for its version check: a change through another view must not go unnoticed
+        ctx.checks_version = not values.is_leaf  # a change through another view must not go unnoticed
+        if ctx.checks_version:
+            ctx.save_for_backward(values)
         return nested
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        ctx.saved_tensors  # noqa: B018
+        if ctx.checks_version:
+            ctx.saved_tensors  # noqa: B018
         return _rows_of(grad, *ctx.structure), None
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 from numbers import Number
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .layout import CPU, Layout
+from .layout import CPU, Layout, is_recording
 
 Device = torch.device | str | None
 
@@ -25,6 +27,8 @@ def is_member(data: Any) -> bool:
 
 def pack(data: Any, dtype: torch.dtype | None, device: Device) -> tuple[Tensor, Layout, int]:
     """Copy the members of `data` into one buffer, keeping their history. Returns the buffer, its layout and axis."""
+    if is_recording():
+        raise NotImplementedError("torch.compile cannot record the packing of a list; use NestedTensor.from_values")
     members, outer = _entries(data), None
     while True:
         kinds = set(map(type, members))
@@ -59,6 +63,8 @@ def _is_scalar(data: Any) -> bool:
 
 
 def _entries(data: Any) -> list[Any]:
+    if type(data) is list:
+        return data
     if isinstance(data, str | bytes | dict) or _is_scalar(data) or not hasattr(data, "__iter__"):
         raise TypeError(f"a nested tensor is made of tensors or lists of numbers, and {data!r:.60} is neither")
     return list(data)
@@ -69,12 +75,22 @@ def _table(numbers: Any, rows: int, columns: int) -> Tensor:
 
 
 def _from_numbers(numbers: list[Any], dtype: torch.dtype | None, device: Device) -> Tensor:
-    if set(map(type, numbers)) == {int}:  # token ids: numpy reads them three times as fast
+    kinds = set(map(type, numbers))
+    if kinds == {Tensor} and all(number.dim() == 0 for number in numbers):  # with their history
+        return torch.stack(numbers).to(device=device, dtype=dtype)
+    if kinds == {int}:  # token ids: numpy reads them three times as fast
         return _table(numbers, len(numbers), 1).view(-1).to(device=device or torch.get_default_device(), dtype=dtype)
     try:
         return torch.tensor(numbers, dtype=dtype, device=device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"members must be lists of numbers, all nested equally deep ({error})") from error
+
+
+def _holds_numbers(entries: Sequence[Any]) -> bool:
+    """Whether these are numbers, or lists of such lists. torch would also take a tensor of one element for a number."""
+    if entries and _is_scalar(entries[0]):
+        return True
+    return all(isinstance(entry, list | tuple) and _holds_numbers(entry) for entry in entries)
 
 
 def _as_tensors(members: list[Any], dtype: torch.dtype | None) -> list[Tensor] | None:
@@ -86,7 +102,7 @@ def _as_tensors(members: list[Any], dtype: torch.dtype | None) -> list[Tensor] |
         if isinstance(member, Tensor):
             tensors.append(member.as_subclass(Tensor))
             continue
-        if not is_member(member) and not all(isinstance(entry, list | tuple) for entry in _entries(member)):
+        if not is_member(member) and not _holds_numbers(_entries(member)):
             return None
         try:
             tensors.append(torch.tensor(member, dtype=dtype))
@@ -106,11 +122,30 @@ def _as_tensors(members: list[Any], dtype: torch.dtype | None) -> list[Tensor] |
     return tensors
 
 
+def _joined_sequences(members: list[Tensor]) -> Tensor | None:
+    """The buffer of members that differ only in their first size. torch.cat checks that faster than Python can."""
+    features = members[0].shape[1:]
+    if members[-1].shape[1:] != features or 0 in features or len(set(map(attrgetter("dtype"), members))) > 1:
+        return None
+    try:
+        values = torch.cat(members)
+    except RuntimeError:
+        return None
+    return values if values.shape[1:] == features else None
+
+
 def _pack_tensors(
     members: list[Tensor], outer: Layout | None, dtype: torch.dtype | None, device: Device
 ) -> tuple[Tensor, Layout, int]:
     if not members:
         return torch.empty(0, dtype=dtype, device=device), Layout.of([], outer=outer), 0
+    if (values := _joined_sequences(members)) is not None:
+        lengths = np.fromiter(map(Tensor.numel, members), np.int64, len(members)) // math.prod(values.shape[1:])
+        # torch.cat lets an empty vector pass among members of any rank.
+        if lengths.all() or len(set(map(Tensor.dim, members))) == 1:
+            column, longest = torch.from_numpy(lengths[:, None]), int(lengths.max())
+            layout = Layout(column, total=values.shape[0], extent=[longest], outer=outer)
+            return values.to(device=device, dtype=dtype), layout, 0
     shapes = [member.shape for member in members]
     rank = len(shapes[0])
     if rank == 0 or len(set(map(len, shapes))) > 1:

@@ -21,13 +21,13 @@ def pad(values: Tensor, layout: Layout, axis: int = 0, fill: float = 0) -> Tenso
         return _move(padded, depth, span, depth + axis).contiguous()
     if layout.outer is not None:
         return pad(pad(values, layout.replace(outer=None), 0, fill), layout.outer, 0, fill)
-    features = values.shape[1:]
+    features = tuple(values.shape)[1:]
     shape = (layout.count, *layout.extent, *features)
     if kernels.supports(values, layout.ragged_rank):
         rows = values.reshape(layout.total, math.prod(features))
         return kernels.pad(rows, *_kernel_arguments(layout, values), layout.extent, fill).view(shape)
     padded = values.new_full((layout.count * math.prod(layout.extent), *features), fill)
-    return padded.index_copy_(0, layout.slots(values.device), values).view(shape)
+    return padded.index_copy_(0, layout.slots(values.device), values).view(*shape)
 
 
 def unpad(padded: Tensor, layout: Layout, axis: int = 0) -> Tensor:
@@ -35,7 +35,8 @@ def unpad(padded: Tensor, layout: Layout, axis: int = 0) -> Tensor:
     depth, span = len(layout.batch_shape), layout.ragged_rank
     if axis:
         return unpad(_move(padded, depth + axis, span, depth), layout).movedim(0, axis)
-    grid, features = padded.shape[: depth + span], padded.shape[depth + span :]
+    shape = tuple(padded.shape)
+    grid, features = shape[: depth + span], shape[depth + span :]
     if grid == layout.batch_shape + layout.extent and padded.is_contiguous():
         if layout.outer is None and kernels.supports(padded, span):
             rows = padded.view(*grid, math.prod(features))

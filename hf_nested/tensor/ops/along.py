@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..dispatch import Function, describe, implements, unsupported
-from ..layout import Layout
+from ..layout import Layout, holds
 from ..nested import NestedTensor
 from . import segments
 from .common import along_members, buffer_dim, canonical, is_regular, is_sequence, like, per_member
@@ -46,11 +46,12 @@ def softmax(
 
     def segmented(rows: Tensor, layout: Layout) -> Tensor:
         rows = rows if dtype is None else rows.to(dtype)
+        if not rows.is_floating_point():
+            raise RuntimeError(f"{func.__name__} needs a floating point dtype, not {rows.dtype}")
+        if not func.__name__.endswith("log_softmax"):
+            return segments.softmax(rows, layout).to(rows.dtype)
         shifted, _ = segments.shifted(rows, layout)
-        if func.__name__.endswith("log_softmax"):
-            return (shifted - segments.spread(segments.total(shifted.exp(), layout).log(), layout)).to(rows.dtype)
-        weights = shifted.exp_()
-        return (weights / segments.spread(segments.total(weights, layout), layout)).to(rows.dtype)
+        return (shifted - segments.spread(segments.total(shifted.exp(), layout).log(), layout)).to(rows.dtype)
 
     return _along(func, input, dim, lambda tensor, d: func(tensor, d, dtype=dtype), segmented)
 
@@ -81,13 +82,16 @@ def topk(func: Function, input: NestedTensor, k: int, dim: int = -1, largest: bo
     dim, layout = canonical(dim, input.dim()), input.nested_layout
     if not is_sequence(input, dim):
         return _along(func, input, dim, lambda tensor, d: func(tensor, k, d, largest, sorted))
-    if k < 0 or (layout.count and k > layout.shortest()):
+    if k < 0 or not holds(layout.lengths >= k, "topk cannot take more elements than a member has"):
         raise ValueError(f"topk cannot take {k} elements of each member of {describe(input)}")
     rows = input.values().movedim(input.axis, 0)
     firsts = layout.offsets(rows.device)[:-1, None] + torch.arange(k, device=rows.device)
     best = segments.order(rows, layout, largest).index_select(0, firsts.flatten())
-    parts = (part.unflatten(0, firsts.shape) for part in (rows.gather(0, best), layout.positions(rows.device)[best]))
-    return torch.return_types.topk([per_member(input, part.movedim(1, input.axis + 1)) for part in parts])
+    values, indices = (
+        per_member(input, part.unflatten(0, firsts.shape).movedim(1, input.axis + 1))
+        for part in (rows.gather(0, best), layout.positions(rows.device)[best])
+    )
+    return torch.return_types.topk((values, indices))
 
 
 @implements("flip")

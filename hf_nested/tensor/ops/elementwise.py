@@ -12,7 +12,7 @@ from ..factories import collect
 from ..nested import NestedTensor, wrap
 from .common import like, members_of, rows_of, same_structure
 
-_FUNCTIONS = """
+FUNCTIONS = """
     abs absolute acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bernoulli bitwise_and
     bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min clip conj
     copysign cos cosh deg2rad digamma div divide eq erf erfc erfinv exp exp2 expit expm1 float_power floor floor_divide
@@ -26,15 +26,15 @@ _FUNCTIONS = """
     empty_like full_like ones_like rand_like randint_like randn_like zeros_like clone detach
     __abs__ __invert__ __neg__ __pos__ __eq__ __ge__ __gt__ __le__ __lt__ __ne__
 """
-_OPERATORS = ["add", "and", "floordiv", "lshift", "mod", "mul", "or", "pow", "rshift", "sub", "truediv", "xor"]
+OPERATORS = ["add", "and", "floordiv", "lshift", "mod", "mul", "or", "pow", "rshift", "sub", "truediv", "xor"]
 _IN_PLACE = [
-    *(f"{name}_" for name in _FUNCTIONS.split() if hasattr(Tensor, f"{name}_") and name != "detach"),
-    *(f"__i{name}__" for name in _OPERATORS),
+    *(f"{name}_" for name in FUNCTIONS.split() if hasattr(Tensor, f"{name}_") and name != "detach"),
+    *(f"__i{name}__" for name in OPERATORS),
     *("copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"),
 ]
 
 
-@implements(_FUNCTIONS + " ".join(f"__{name}__ __r{name}__" for name in _OPERATORS))
+@implements(FUNCTIONS + " ".join(f"__{name}__ __r{name}__" for name in OPERATORS))
 def elementwise(func: Function, *args: Any, **kwargs: Any) -> Any:
     if "out" in kwargs and (out := kwargs.pop("out")) is not None:
         return in_place(Tensor.copy_, out, elementwise(func, *args, **kwargs))
@@ -73,7 +73,17 @@ def in_place(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor
     for operand in (*args, *kwargs.values()):
         if isinstance(operand, Tensor) and operand.dim() > input.dim():
             raise mismatch(func, input, operand)
-    elementwise(func, input, *args, **kwargs)
+
+    def lined_up(operand: Any) -> Any:
+        # Autograd forbids writing into the members one by one.
+        if not isinstance(operand, NestedTensor) or same_structure(input, operand):
+            return operand
+        expanded = operand.expand_as(input)
+        if not torch.equal(expanded.member_sizes(), input.member_sizes()):  # type: ignore[attr-defined]
+            raise mismatch(func, input, operand)
+        return expanded
+
+    elementwise(func, input, *map(lined_up, args), **{name: lined_up(value) for name, value in kwargs.items()})
     return input.attach()
 
 

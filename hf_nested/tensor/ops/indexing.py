@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..dispatch import Function, describe, implements, mismatch, unsupported
 from ..factories import collect
-from ..layout import CPU, ranges
+from ..layout import CPU, count_of, ranges
 from ..nested import NestedTensor, wrap
 from ..padding import unpad
 from . import segments
@@ -28,7 +28,7 @@ from .common import (
     same_structure,
 )
 
-ALL = slice(None)
+ALL: Any = slice(None)
 
 
 @implements("__getitem__")
@@ -120,7 +120,8 @@ def _member(input: NestedTensor, index: int) -> Tensor:
         entry = _members(input, slice(index, index + 1))
         inner: Any = entry.nested_layout.without_batch()
         return wrap(entry.values(), inner, input.axis, input.options)
-    rows = input.values().narrow(input.axis, int(layout.offsets(CPU)[index]), layout.length_list()[index])
+    length = layout.length_list()[index]
+    rows = input.values().narrow(input.axis, int(layout.offsets(CPU)[index]), length)
     return rows if layout.is_simple else rows.unflatten(input.axis, layout.sizes[index].tolist())
 
 
@@ -159,7 +160,7 @@ def _sliced(input: NestedTensor, key: slice) -> NestedTensor:
     starts, lengths = span(old.lengths, lambda index, limit: torch.minimum(index.clamp(min=0), limit))
     _, width = span(old.width, lambda index, limit: torch.sym_min(torch.sym_max(index, 0), limit))
     if key.stop is not None and key.stop >= 0 > (key.start or 0):  # the one kind that keeps more of a shorter member
-        width = int(lengths.max()) if old.count else 0
+        width = count_of(lengths.max()) if old.count else 0
     new = old.resized(lengths, width)
     rows = ranges(
         on_device(old.offsets(CPU)[:-1] + starts, input.device), new.on("lengths", input.device), new.total, step
@@ -186,7 +187,7 @@ def _masked(input: NestedTensor, mask: Tensor) -> Tensor:
     """The real elements that `mask` selects, as one dense tensor in the order of the padded one."""
     if mask.dim() < input.ragged_span.stop or mask.dim() > input.dim():
         raise mismatch("indexing", input, mask)
-    guide: Any = input[(..., *[0] * (input.dim() - mask.dim()))] if input.numel() else mask
+    guide: Any = input[(*[ALL] * mask.dim(), *[0] * (input.dim() - mask.dim()))] if input.numel() else mask
     if isinstance(mask, NestedTensor):
         lines_up = same_structure(guide, mask)
         if not torch.equal(guide.member_sizes(), mask.member_sizes()):
@@ -272,7 +273,7 @@ def take_along_dim(func: Function, input: Tensor, indices: Tensor, dim: int) -> 
 @implements("gather")
 def gather(func: Function, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     dim = canonical(dim, input.dim())
-    if index.dim() != input.dim() or len(input) != len(index):
+    if index.dim() != input.dim() or input.shape[0] != index.shape[0]:
         raise mismatch(func, input, index)
     if not isinstance(input, NestedTensor):
         nested: Any = index

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -34,7 +35,7 @@ def cat(func: Function, tensors: Sequence[Tensor], dim: int = 0, *, axis: int | 
     dim = canonical(dim if axis is None else axis, first.dim())
     if dim == 0:
         return _cat_batches(func, first, tensors)
-    if any(tensor.dim() != first.dim() or len(tensor) != len(first) for tensor in tensors):
+    if any(tensor.dim() != first.dim() or tensor.shape[0] != first.shape[0] for tensor in tensors):
         raise mismatch(func, *tensors)
     nested = [tensor for tensor in tensors if isinstance(tensor, NestedTensor)]
     if is_regular(first, dim) and all(same_structure(first, tensor) for tensor in nested):
@@ -54,12 +55,12 @@ def _as_sequences(tensor: Tensor, axis: int) -> NestedTensor:
     if isinstance(tensor, NestedTensor):
         return tensor
     return wrap(
-        tensor.movedim(0, axis).flatten(axis, axis + 1), Layout.uniform(len(tensor), tensor.shape[axis + 1]), axis
+        tensor.movedim(0, axis).flatten(axis, axis + 1), Layout.uniform(tensor.shape[0], tensor.shape[axis + 1]), axis
     )
 
 
 def _cat_batches(func: Function, first: NestedTensor, tensors: Sequence[Tensor]) -> Tensor:
-    tensors = [tensor for tensor in tensors if len(tensor) or not isinstance(tensor, NestedTensor)] or [first]
+    tensors = [tensor for tensor in tensors if tensor.shape[0] or not isinstance(tensor, NestedTensor)] or [first]
     if any(tensor.dim() != tensors[0].dim() for tensor in tensors):
         raise mismatch(func, *tensors)
     parts = [_as_sequences(tensor, first.axis) for tensor in tensors]
@@ -67,7 +68,8 @@ def _cat_batches(func: Function, first: NestedTensor, tensors: Sequence[Tensor])
     if len(features) > 1 or not all(part.nested_layout.is_simple for part in parts):
         return as_nested_tensor([member for tensor in tensors for member in tensor], **first.options._asdict())
     layouts, axis = [part.nested_layout for part in parts], parts[0].axis
-    layout = Layout(torch.cat([layout.sizes for layout in layouts]), extent=[max(layout.width for layout in layouts)])
+    total, width = sum(x.total for x in layouts), reduce(torch.sym_max, (x.width for x in layouts))
+    layout = Layout(torch.cat([layout.sizes for layout in layouts]), total=total, extent=[width])
     return wrap(torch.cat([part.values() for part in parts], axis), _on_side_of(layouts, layout), axis, first.options)
 
 
@@ -102,6 +104,8 @@ def pad(
     """Pads each member: the new elements are real."""
     if len(pad) // 2 > input.dim() - input.batch_rank:
         raise unsupported(func, "of the batch dimension")
+    if input.batch_rank > 1:
+        return along_members(func, input, [1], lambda members: func(members, pad, mode, value))
     if mode != "constant" or not input.nested_layout.is_simple or min(pad, default=0) < 0:
         return along_members(func, input, [1], lambda member: func(member[None], pad, mode, value)[0])
     widths, at = list(pad), 2 * (input.dim() - 1 - input.ragged_span.start)

@@ -36,7 +36,7 @@ def pointwise(func: Function, input: Tensor, target: Tensor, **kwargs: Any) -> A
         target = torch.empty_like(input, dtype=target.dtype).copy_(target)
     expanded.__name__ = func.__name__
     if kwargs.get("reduction") == "batchmean":
-        return elementwise(expanded, input, target, **kwargs | {"reduction": "sum"}) / len(input)
+        return elementwise(expanded, input, target, **kwargs | {"reduction": "sum"}) / input.shape[0]
     return elementwise(expanded, input, target, **kwargs)
 
 
@@ -83,14 +83,14 @@ def _over_positions(
         raise unsupported(func, "with class weights over a ragged dimension")
     scores = input.log_softmax(1) if func is F.cross_entropy else input
     if target.is_floating_point():
-        losses, count = -(scores * target).sum(1), torch.tensor(len(input))
+        losses = -(scores * target).sum(1)
         counted = torch.ones_like(losses, dtype=torch.bool)
-    elif target.shape != (len(input),):
+    elif target.shape != input.shape[:1]:
         raise ValueError(f"{func.__name__}: {describe(input)} needs one target position for each member")
     else:
         counted = target != ignore_index
-        losses, count = -scores.gather(1, (target * counted)[:, None])[:, 0], counted.sum()
+        losses = -scores.gather(1, (target * counted)[:, None])[:, 0]
     if label_smoothing:
         losses = torch.lerp(losses, -scores.mean(1), label_smoothing)
     losses = losses.masked_fill(~counted, 0)
-    return losses if reduction == "none" else losses.sum() / (count if reduction == "mean" else 1)
+    return losses if reduction == "none" else losses.sum() / (counted.sum() if reduction == "mean" else 1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import Function, describe, implements, unsupported
-from ..layout import Layout
+from ..layout import Layout, holds
 from ..nested import NestedTensor
 from . import segments
 from .common import along_members, buffer_dim, canonical, is_regular, like, per_member, without
@@ -72,7 +72,7 @@ def _lengths(layout: Layout, like: Tensor) -> Tensor:
 
 
 def _require_filled(func: Function, input: NestedTensor, layout: Layout) -> None:
-    if type(layout.sizes) is Tensor and layout.count and layout.shortest() == 0:
+    if not holds(layout.lengths > 0, "an empty member has no maximum or minimum"):
         raise ValueError(f"{func.__name__} of an empty member is undefined, in {describe(input)}")
 
 
@@ -187,5 +187,5 @@ def _root(power: Tensor, degree: float) -> Tensor:
 
 
 @implements("count_nonzero")
-def count_nonzero(func: Function, input: NestedTensor, dim: Dims = None) -> Tensor:
+def count_nonzero(func: Function, input: NestedTensor, dim: Any = None) -> Tensor:
     return (input != 0).sum(dim)

@@ -11,12 +11,13 @@ from torch.utils import _pytree as pytree
 
 from ..dispatch import HANDLERS, Function, implements
 from ..factories import as_nested_tensor
-from ..nested import NestedTensor
+from ..layout import is_recording
+from ..nested import NestedTensor, plain
 from .common import like
 
 _PROPERTIES = """
     is_cpu is_cuda is_meta is_mps is_xla is_xpu is_nested is_sparse is_quantized is_mkldnn layout itemsize nbytes
-    is_leaf grad_fn retains_grad _version
+    retains_grad
 """
 
 
@@ -28,7 +29,7 @@ def _flat(operand: Any) -> Any:
     """
     element_size get_device is_complex is_contiguous is_floating_point is_inference is_pinned is_shared is_signed
     is_conj is_neg nelement result_type record_stream retain_grad item __bool__ __contains__ __float__ __int__ data_ptr
-    untyped_storage new_empty new_full new_ones new_tensor new_zeros unique bincount
+    new_empty new_full new_ones new_tensor new_zeros unique bincount
     """,
     torch.numel,
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
@@ -36,6 +37,18 @@ def _flat(operand: Any) -> Any:
 def of_buffer(func: Function, *args: Any, **kwargs: Any) -> Any:
     """The buffer's answer is the nested tensor's."""
     return func(*map(_flat, args), **kwargs)
+
+
+@implements("stride storage_offset _is_view", Tensor._base.__get__)  # type: ignore[union-attr]
+def of_wrapper(func: Function, *args: Any, **kwargs: Any) -> Any:
+    with plain():
+        return func(*args, **kwargs)
+
+
+@implements("untyped_storage", *(getattr(Tensor, name).__get__ for name in ("is_leaf", "grad_fn", "_version")))
+def of_buffer_or_wrapper(func: Function, input: NestedTensor) -> Any:
+    """`torch.compile` must see the wrapper as autograd's C++ does."""
+    return of_wrapper(func, input) if is_recording() else func(input.values())
 
 
 @implements(
@@ -53,14 +66,9 @@ def convert(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return input
     result = like(input, values)
     # Whoever needs to know the ids or labels of a batch on a device can then do so without waiting for it.
-    if (
-        isinstance(values, Tensor)
-        and source.is_cpu
-        and not values.is_cpu
-        and values.dtype == source.dtype == torch.int64
-    ):
-        if type(source) is Tensor and not values.is_inference():
-            result._host = source.clone(), values._version
+    left_host = isinstance(values, Tensor) and type(source) is Tensor and source.is_cpu and not values.is_cpu
+    if left_host and values.dtype == source.dtype == torch.int64 and not values.is_inference():
+        result._host = source.clone(), values._version
     return result
 
 

@@ -10,7 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..buckets import Buckets
-from ..layout import Layout, per_layout
+from ..layout import CPU, Layout, per_layout
+from ..padding import pad, unpad
+
+_SMALL = 2**12  # elements, below which a simple kernel beats a fast one that takes longer to set up
+_CACHED = 2**18  # elements that stay in a core's cache
 
 
 def widened(rows: Tensor) -> Tensor:
@@ -29,10 +33,9 @@ def spread(results: Tensor, layout: Layout) -> Tensor:
 
 
 def total(rows: Tensor, layout: Layout) -> Tensor:
-    if rows.is_floating_point():
-        rows = widened(rows)
+    rows = widened(rows) if rows.is_floating_point() or rows.is_complex() else rows.long()
+    if rows.is_floating_point() and not layout.is_traced:
         return _Sum.apply(rows, layout) if rows.requires_grad and torch.is_grad_enabled() else _sum(rows, layout)
-    rows = rows if rows.is_complex() else rows.long()
     return rows.new_zeros(layout.count, *rows.shape[1:]).index_add_(0, layout.owners(rows.device), rows)
 
 
@@ -41,6 +44,9 @@ def _sum(rows: Tensor, layout: Layout) -> Tensor:
     features = math.prod(rows.shape[1:])
     if not features or not layout.total:
         return rows.new_zeros(layout.count, *rows.shape[1:])
+    if rows.is_cpu and rows.numel() <= _SMALL:
+        owners = column(layout.owners(CPU), rows).expand_as(rows)
+        return rows.new_zeros(layout.count, *rows.shape[1:]).scatter_add_(0, owners, rows)
     table = rows.detach().reshape(-1, features).contiguous()
     index, offsets = _every_row(layout, rows.device), layout.offsets(rows.device)
     sums = F.embedding_bag(index, table, offsets, mode="sum", include_last_offset=True)
@@ -66,7 +72,7 @@ class _Sum(torch.autograd.Function):
 def extreme(rows: Tensor, layout: Layout, largest: bool) -> Tensor:
     """Each member's maximum or minimum. An empty member gets an infinity, or 0 if the rows are not floats."""
     start = (-math.inf if largest else math.inf) if rows.is_floating_point() else 0
-    index = column(layout.owners(rows.device), rows).expand(rows.shape)
+    index = column(layout.owners(rows.device), rows).expand_as(rows)
     results = rows.new_full((layout.count, *rows.shape[1:]), start)
     return results.scatter_reduce(0, index, rows, "amax" if largest else "amin", include_self=rows.is_floating_point())
 
@@ -85,6 +91,40 @@ def shifted(rows: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     return rows - spread(peak, layout), peak
 
 
+def softmax(rows: Tensor, layout: Layout) -> Tensor:
+    if layout.is_traced:
+        weights = shifted(rows, layout)[0].exp()
+        return weights / spread(total(weights, layout), layout)
+    rows = widened(rows)
+    return _Softmax.apply(rows, layout) if rows.requires_grad and torch.is_grad_enabled() else _softmax(rows, layout)
+
+
+def _softmax(rows: Tensor, layout: Layout) -> Tensor:
+    """With one new tensor of the size of `rows`: on a CPU, fresh memory costs more than the arithmetic."""
+    weights = spread(extreme(rows, layout, True), layout)
+    sums = _sum(torch.sub(rows, weights, out=weights).exp_(), layout)
+    if not rows.is_cpu or rows.numel() <= _CACHED:
+        return weights.div_(spread(sums, layout))
+    step = max(_CACHED * len(rows) // rows.numel(), 1)
+    for piece, owners in zip(weights.split(step), layout.owners(CPU).split(step)):
+        piece.div_(sums.index_select(0, owners))
+    return weights
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, layout: Layout) -> Tensor:
+        ctx.layout = layout
+        ctx.save_for_backward(weights := _softmax(rows, layout))
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (weights,) = ctx.saved_tensors
+        weighted = grad * weights
+        return torch.addcmul(weighted, weights, spread(total(weighted, ctx.layout), ctx.layout), value=-1), None
+
+
 def order(rows: Tensor, layout: Layout, descending: bool) -> Tensor:
     """For each row, the row that a stable sort of its member puts there."""
     by_value = rows.argsort(dim=0, descending=descending, stable=True)
@@ -93,6 +133,9 @@ def order(rows: Tensor, layout: Layout, descending: bool) -> Tensor:
 
 def scan(func: Any, rows: Tensor, layout: Layout, **kwargs: Any) -> Tensor:
     """A running total. One pass over the buffer would lose precision, and carry a NaN into later members."""
+    if layout.is_traced:  # blocks would depend on the lengths
+        layout = layout.replace(starts=None, outer=None)
+        return unpad(func(pad(rows, layout, 0, 1), 1, **kwargs), layout)
     if not layout.total:
         return func(rows, 0, **kwargs)
     buckets = _by_octave(layout, rows.device)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..dispatch import HANDLERS, Function, describe, implements, mismatch, unsupported
 from ..nested import NestedTensor, wrap
 from .common import along_members, buffer_dim, canonical, is_regular, like, without
-from .tokens import Tokens
+from .tokens import Tokens, as_tokens
 
 
 def _listed(sizes: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
@@ -52,9 +52,9 @@ def reshape(func: Function, input: NestedTensor, *sizes: Any, **kwargs: Any) -> 
         )
         if asked[0] == -1 or shape[0] in (rows, slots):
             tail = (trail if size == -1 else size for size in asked[1:])
-            return Tokens.of(values.reshape(rows, *tail), (layout, input.options))
+            return as_tokens(values.reshape(rows, *tail), (layout, input.options))
     if lead == 1 and asked == (layout.total, -1):
-        return Tokens.of(values.reshape(layout.total, trail), (layout, input.options))
+        return as_tokens(values.reshape(layout.total, trail), (layout, input.options))
     if asked == (-1,):
         return torch.cat([member.reshape(-1) for member in input.leaves()])
     raise unsupported(func, f"to {asked}, which cuts across the ragged dimensions of {describe(input)}")

@@ -56,8 +56,11 @@ def batch_norm(func: Function, input: NestedTensor, *args: Any, **kwargs: Any) -
     return like(input, func(input.values()[None], *args, **kwargs)[0])
 
 
-@implements("group_norm instance_norm")
-def member_norm(func: Function, input: NestedTensor, *args: Any, **kwargs: Any) -> Any:
+@implements("group_norm instance_norm conv1d conv2d avg_pool1d avg_pool2d max_pool1d max_pool2d interpolate")
+def one_at_a_time(func: Function, input: NestedTensor, *args: Any, **kwargs: Any) -> Any:
+    """Layers that mix positions see each member as a batch of one."""
+    if not isinstance(input, NestedTensor) or input.batch_rank > 1:
+        raise unsupported(func, "with a nested weight, or on lists of lists")
     if kwargs.get("running_mean") is not None and kwargs.get("use_input_stats"):
         raise unsupported(func, "that tracks running statistics")
     return collect([func(member[None], *args, **kwargs)[0] for member in input.unbind()], input)
