@@ -1,1 +1,1 @@
-"""The benchmark harness: `python -m benchmarks configs/benchmarks/cpu.yaml`."""
+"""The project's own measurements: `python -m benchmarks configs/benchmarks/cpu.yaml`."""

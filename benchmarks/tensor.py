@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hf_nested import NestedTensor, as_nested_tensor
 
-from .measure import median_seconds
+from hf_nested.bench.measure import median_seconds
 
 OURS, JAGGED, STRIDED, DANLING, PLAIN = "hf_nested", "torch jagged", "torch strided", "DanLing", "plain torch"
 COLUMNS = (OURS, JAGGED, STRIDED, DANLING, PLAIN)

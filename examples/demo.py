@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
-import inspect
-import random
 import tempfile
 import time
 from typing import Any
@@ -14,17 +11,9 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from benchmarks.measure import with_peak_bytes
 from hf_nested import NestedCollator, patch_model
-
-MODULES = ("argparse", "collections", "difflib", "functools", "inspect", "json", "pathlib", "random", "statistics")
-
-
-def docstrings() -> list[str]:
-    members = (member for name in MODULES for member in vars(importlib.import_module(name)).values())
-    texts = sorted({inspect.getdoc(member) or "" for member in members if callable(member)} - {""})
-    random.Random(0).shuffle(texts)
-    return texts
+from hf_nested.bench.measure import with_peak_bytes
+from hf_nested.cli.texts import docstrings
 
 
 def fine_tune(

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from benchmarks.__main__ import main
-from benchmarks.contenders import ALTERNATIVES, OURS
-from benchmarks.generators import GENERATORS
-from benchmarks.workloads import read_workloads
+from benchmarks.__main__ import main, read_workloads
+from hf_nested.bench.contenders import ALTERNATIVES, OURS
+from hf_nested.bench.generators import GENERATORS
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "benchmarks"
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "vocab_size": 64}
@@ -28,7 +27,7 @@ def test_the_gpu_workloads_run_shrunk_on_the_cpu(tmp_path, capsys):
         workload |= {"batch_size": 4, "batches": 2, "max_length": 400, "generate": {"max_new_tokens": 3}}
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(config))
     assert main([str(tmp_path / "tiny.yaml")]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][2:]
     assert len(rows) == sum(len(workload.contenders) for workload in read_workloads(tmp_path / "tiny.yaml"))
     assert not [row for row in rows if "WRONG" in row]
 

@@ -8,6 +8,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, DataCol
 
 from examples import demo
 from hf_nested import NestedCollator, nested_tensor, patch_model
+from hf_nested.cli.texts import docstrings
 
 pytestmark = pytest.mark.hub
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,7 +16,7 @@ CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def test_thirty_steps_of_adamw_follow_the_stock_curve():
     tokenizer = AutoTokenizer.from_pretrained(CHAT)
-    examples = [{"input_ids": ids[:24], "labels": ids[:24]} for ids in tokenizer(demo.docstrings())["input_ids"]]
+    examples = [{"input_ids": ids[:24], "labels": ids[:24]} for ids in tokenizer(docstrings())["input_ids"]]
     stock = AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32, num_hidden_layers=2)
     ours, _, _ = demo.fine_tune(patch_model(copy.deepcopy(stock)), examples, NestedCollator(), 30)
     theirs, _, _ = demo.fine_tune(stock, examples, DataCollatorForSeq2Seq(tokenizer), 30)
@@ -27,7 +28,7 @@ def test_embeddings():
     tokenizer, model, texts = (
         AutoTokenizer.from_pretrained(name),
         AutoModel.from_pretrained(name),
-        demo.docstrings()[:24],
+        docstrings()[:24],
     )
     examples = [tokenizer(text, truncation=True, max_length=200) for text in texts]
     with torch.inference_mode():

@@ -8,6 +8,7 @@ defaults:
   max_length: 1024
   generate: {max_new_tokens: 128}
   rounds: 1
+  memory: false
   contenders: [padded, nested, "nested, torch's matmul"]
 
 workloads:

@@ -6,6 +6,7 @@ defaults:
   max_length: 1024
   batch_size: 8
   rounds: 3
+  memory: false
   contenders: [padded, "nested, unshared", nested]
 
 workloads:

@@ -11,9 +11,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ContinuousBatchingConfig
 
-from hf_nested import NestedCache, nested_tensor
-from hf_nested.compat import CACHE
-
+from .. import NestedCache, nested_tensor
+from ..compat import CACHE
 from .contenders import patched, twin
 from .workloads import Batch
 

@@ -18,11 +18,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, DataCollatorWithFlattening
 
-from hf_nested import NestedCollator, NestedTensor, patch_model
-from hf_nested.attention import CAUSAL, FULL, varlen_attention
-from hf_nested.patch.cpu_matmul import SETTING
-from hf_nested.tensor import Layout
-
+from .. import NestedCollator, NestedTensor, patch_model
+from ..attention import CAUSAL, FULL, varlen_attention
+from ..patch.cpu_matmul import SETTING
+from ..tensor import Layout
 from .workloads import Batch
 
 Step = Callable[[Batch], Tensor]
@@ -33,14 +32,14 @@ def twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def _run(model: Any, inputs: dict[str, Any], pool: Callable[[Any], Tensor]) -> Tensor:
+def _run(model: Any, inputs: dict[str, Any], pool: Callable[[Any], Tensor], weight: float = 1) -> Tensor:
     inputs = {name: x.to(model.device, non_blocking=True) if isinstance(x, Tensor) else x for name, x in inputs.items()}
     if not model.training:
         with torch.inference_mode():
             if (labels := inputs.pop("labels", None)) is not None:
                 return _likelihoods(model(**inputs).logits, labels)
             return pool(model(**inputs).last_hidden_state)
-    loss = model(**inputs).loss
+    loss = model(**inputs).loss * weight
     loss.backward()
     return loss.detach()
 
@@ -56,7 +55,7 @@ def _likelihoods(logits: Tensor, labels: Tensor) -> Tensor:
 
 def padded(model: Any) -> Step:
     def step(batch: Batch) -> Tensor:
-        fills = {"input_ids": model.config.pad_token_id or 0, "labels": -100}
+        fills = {"input_ids": getattr(model.config, "pad_token_id", None) or 0, "labels": -100}
         inputs = {name: pad_sequence([torch.tensor(x[name]) for x in batch], True, fills[name]) for name in batch[0]}
         lengths = torch.tensor([[len(example["input_ids"])] for example in batch])
         mask = inputs["attention_mask"] = (torch.arange(int(lengths.max())) < lengths).long()
@@ -67,12 +66,13 @@ def padded(model: Any) -> Step:
 
 def one_at_a_time(model: Any) -> Step:
     def step(batch: Batch) -> Tensor:
-        results, extra = [], {}
-        if model.training:
-            extra["num_items_in_batch"] = sum(label != -100 for example in batch for label in example["labels"][1:])
-        for example in batch:
-            inputs = {name: torch.tensor([values]) for name, values in example.items()}
-            results.append(_run(model, inputs | extra, lambda hidden: hidden.mean(1)))
+        shift = int(model.can_generate() and not model.config.is_encoder_decoder)
+        terms = [sum(label != -100 for label in x["labels"][shift:]) if model.training else 1 for x in batch]
+        results = []
+        for example, count in zip(batch, terms):
+            if count:
+                inputs = {name: torch.tensor([values]) for name, values in example.items()}
+                results.append(_run(model, inputs, lambda hidden: hidden.mean(1), count / sum(terms)))
         return torch.stack(results).sum() if model.training else torch.cat(results)
 
     return step
@@ -128,6 +128,34 @@ def trl_padding_free(model: Any) -> Step:
     return step
 
 
+def onnx_runtime(model: Any, size: int | None = None) -> Step:
+    """The model's published export, on `size` sequences at a time."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads spin into the next one's turn
+    export = hf_hub_download("Xenova/" + model.name_or_path.rpartition("/")[2], "onnx/model.onnx")
+    session = onnxruntime.InferenceSession(export, options)
+
+    def encode(batch: Batch) -> Tensor:
+        ids = pad_sequence([torch.tensor(example["input_ids"]) for example in batch], True, -1).numpy()
+        mask = (ids >= 0).astype(ids.dtype)
+        (hidden,) = session.run(None, {"input_ids": ids * mask, "attention_mask": mask, "token_type_ids": 0 * mask})
+        return torch.from_numpy(((mask / mask.sum(1, keepdims=True)).astype(hidden.dtype)[:, None] @ hidden)[:, 0])
+
+    return lambda batch: torch.cat(
+        [encode(batch[at : at + (size or len(batch))]) for at in range(0, len(batch), size or len(batch))]
+    )
+
+
+def compiled(contender: Callable[[Any], Step], model: Any) -> Step:
+    model = twin(model)
+    model.compile(dynamic=True)
+    return contender(model)
+
+
 def nested(model: Any) -> Step:
     collator = NestedCollator()
     return lambda batch: _run(model, collator(batch), lambda hidden: hidden.mean(1))
@@ -142,6 +170,7 @@ OURS: dict[str, Callable[..., Step]] = {
     "nested": partial(patched, nested, "auto"),
     "nested, torch's matmul": partial(patched, nested, "torch"),
     "nested, unshared": partial(patched, nested, "auto", share_prefixes=False),
+    "nested, compiled": partial(patched, partial(compiled, nested), "auto"),
     "patched, padded input": partial(patched, padded, "auto"),
 }
 ALTERNATIVES: dict[str, Callable[[Any], Step]] = {
@@ -151,4 +180,9 @@ ALTERNATIVES: dict[str, Callable[[Any], Step]] = {
     "flattened": flattened,
     "flattened, varlen kernel": flattened_varlen,
     "TRL padding-free": trl_padding_free,
+    "padded, compiled": partial(compiled, padded),
+    "sorted, compiled": partial(compiled, padded),
+    "ONNX Runtime, sorted": onnx_runtime,
+    "ONNX Runtime, sorted, 8 at a time": partial(onnx_runtime, size=8),
+    "ONNX Runtime, one at a time": partial(onnx_runtime, size=1),
 }

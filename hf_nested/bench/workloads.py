@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import yaml
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
-
-LENGTHS = Path(__file__).with_name("lengths.json")
+import transformers
+from transformers import AutoConfig, AutoTokenizer
 
 Example = dict[str, list[int]]
 Batch = list[Example]
+Parts = list[list[list[int]]]  # for each example, the tokens of each of its fields
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    # Forward and backward of a causal LM, mean-pooled embeddings, each example's log-likelihood, or generate().
+    # Forward and backward of an LM, mean-pooled embeddings, each example's log-likelihood, or generate().
     task: Literal["train", "encode", "score", "generate"]
     model: str | dict[str, Any]  # a checkpoint, or the configuration of a model with random weights
     batch_size: int
     contenders: list[str]
     batches: int = 1
-    data: str | None = None  # the name of a data set in lengths.json
+    data: str | None = None  # the name of a data set in benchmarks/lengths.json
     fields: list[str] = field(default_factory=list)  # its text. With two fields, the loss is on the second.
     lengths: list[list[int]] | None = None  # in place of data: pairs of a length and how often it occurs
     max_length: int = 512
@@ -35,14 +33,17 @@ class Workload:
     template: str = "{}"  # of the first field, or "chat"
     generate: dict[str, Any] = field(default_factory=dict)  # its arguments
     rounds: int = 3
+    memory: bool = True  # whether one more run measures it
     device: str = "cpu"
     dtype: str = "float32"
 
     def load_model(self) -> Any:
-        load = AutoConfig.from_pretrained if isinstance(self.model, str) else lambda x: AutoConfig.for_model(**x)
-        config, dtype = load(self.model), getattr(torch, self.dtype)
-        generates = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        kind = AutoModel if self.task == "encode" else generates
+        config = (
+            AutoConfig.from_pretrained(self.model)
+            if isinstance(self.model, str)
+            else AutoConfig.for_model(**self.model)
+        )
+        kind, dtype = self._auto_class(config), getattr(torch, self.dtype)
         torch.manual_seed(0)
         if isinstance(self.model, str):
             model = kind.from_pretrained(self.model, dtype=dtype).to(self.device)
@@ -50,21 +51,38 @@ class Workload:
             with torch.device(self.device):
                 model = kind.from_config(config, dtype=dtype)
         model.config.use_cache = self.task == "generate"  # as Trainer does
+        if self.task == "encode" and config.is_encoder_decoder:
+            model = model.get_encoder()
+        for module in model.modules():  # with dropout, no two runs could be compared
+            rates = [name for name, x in vars(module).items() if type(x) is float and (name == "p" or "drop" in name)]
+            vars(module).update(dict.fromkeys(rates, 0.0))
         return model.train(self.task == "train")
 
-    def load_examples(self, vocabulary: int, folder: Path | None) -> list[Example]:
-        """The whole data set: its text if `folder` is given, and otherwise random tokens of its recorded lengths."""
-        if self.data and folder and isinstance(self.model, str):
-            tokenizer = AutoTokenizer.from_pretrained(self.model)
-            rows = map(json.loads, (folder / f"{self.data}.jsonl").read_text(encoding="utf-8-sig").splitlines())
-            parts = [self._tokens(tokenizer, *(row[name] for name in self.fields)) for row in rows]
-        else:
-            if self.data:
-                sizes = json.loads(LENGTHS.read_text())[self.data]
+    def _auto_class(self, config: Any) -> Any:
+        if self.task == "encode":
+            return transformers.AutoModel
+        if config.is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        if type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_decoder", False):
+            return transformers.AutoModelForCausalLM
+        if self.task != "train":
+            raise ValueError(f"a {config.model_type} model is an encoder, which cannot {self.task}")
+        return transformers.AutoModelForMaskedLM
+
+    def tokenized(self, rows: Iterable[Sequence[str]]) -> Parts:
+        tokenizer, parts = AutoTokenizer.from_pretrained(self.model), []
+        for first, *others in rows:
+            if self.template == "chat":
+                turns = [{"role": "user", "content": first}]
+                first = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
             else:
-                sizes = [[length] for length, count in self.lengths or () for _ in range(count)]
-            generator = torch.Generator().manual_seed(0)
-            parts = [[torch.randint(4, vocabulary, (n,), generator=generator).tolist() for n in row] for row in sizes]
+                first = self.template.format(first)
+            parts.append(tokenizer([first, *others], verbose=False)["input_ids"])
+        return parts
+
+    def examples(self, parts: Parts, is_encoder_decoder: bool = False) -> list[Example]:
+        if is_encoder_decoder and self.task == "train":
+            return [{"input_ids": row[0][: self.max_length], "labels": row[-1][: self.max_length]} for row in parts]
         shots = [token for example in parts[: self.shots] for part in example for token in part]
         parts = parts[self.shots :]
         return [
@@ -72,14 +90,6 @@ class Workload:
             for index in range(len(parts))
             for answer in range(self.answers)
         ]
-
-    def _tokens(self, tokenizer: Any, first: str, *others: str) -> list[list[int]]:
-        if self.template == "chat":
-            turns = [{"role": "user", "content": first}]
-            first = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        else:
-            first = self.template.format(first)
-        return tokenizer([first, *others], verbose=False)["input_ids"]
 
     def _example(self, shots: list[int], *parts: list[int]) -> Example:
         ids = shots + [token for part in parts for token in part]
@@ -89,7 +99,7 @@ class Workload:
         return {name: x[: self.max_length] for name, x in example.items() if name != "labels" or self.task != "encode"}
 
     def in_order(self, examples: list[Example]) -> list[Batch]:
-        return self._batched(examples)[: self.batches]
+        return self.batched(examples)[: self.batches]
 
     def by_length(self, examples: list[Example]) -> list[Batch]:
         """Batches spread evenly over the whole data set once it is sorted: the least padding that grouping can give.
@@ -98,14 +108,19 @@ class Workload:
         """
         if self.task == "generate":
             examples = examples[: self.batches * self.batch_size]
-        batches = self._batched(sorted(examples, key=lambda example: len(example["input_ids"])))
+        batches = self.batched(sorted(examples, key=lambda example: len(example["input_ids"])))
         count = min(self.batches, len(batches))
         return [batches[(2 * index + 1) * len(batches) // (2 * count)] for index in range(count)]
 
-    def _batched(self, examples: list[Example]) -> list[Batch]:
+    def batched(self, examples: list[Example]) -> list[Batch]:
         return [examples[start : start + self.batch_size] for start in range(0, len(examples), self.batch_size)]
 
 
-def read_workloads(path: Path) -> list[Workload]:
-    config = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
-    return [Workload(**config.get("defaults", {}) | entry) for entry in config["workloads"]]
+def random_parts(sizes: Iterable[Sequence[int]], vocabulary: int) -> Parts:
+    generator = torch.Generator().manual_seed(0)
+    return [[torch.randint(4, vocabulary, (n,), generator=generator).tolist() for n in row] for row in sizes]
+
+
+def padding_share(batches: list[Batch]) -> float:
+    lengths = [[len(example["input_ids"]) for example in batch] for batch in batches]
+    return 1 - sum(map(sum, lengths)) / sum(len(own) * max(own) for own in lengths)
