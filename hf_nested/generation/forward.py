@@ -83,7 +83,11 @@ class Runner:
             if projects_some:
                 tensors["logits_to_keep"] = on(device, wanted[(wanted >= first) & (wanted < last)] - first)
             replays = cache.cuda_graphs and not (self.alone or projects_some or scales_rope_by_length(self.model))
-            chunks.append(replayed(run, step, tensors, tuple(inputs.items())) if replays else run(step, tensors))
+            chunks.append(
+                replayed(run, step, tensors, tuple(name for name, x in inputs.items() if x))
+                if replays
+                else run(step, tensors)
+            )
             step.commit()
         arrivals.commit()
 
@@ -198,7 +202,8 @@ def unknown_arguments(model: Any, inputs: Inputs) -> list[str]:
     known: tuple[str, ...] = (*_PER_TOKEN, "attention_mask", "logits_to_keep", *CACHE_NAMES)
     if model.config.is_encoder_decoder:
         known += ("decoder_input_ids", "decoder_inputs_embeds", "decoder_attention_mask", "encoder_outputs")
-    unknown = [name for name, x in inputs.items() if name not in known and isinstance(x, Tensor | list | tuple | dict)]
+    filled = (name for name, x in inputs.items() if isinstance(x, Tensor) or (isinstance(x, list | tuple | dict) and x))
+    unknown = [name for name in filled if name not in known]
     return unknown + [name for name in ("output_attentions", "output_router_logits") if inputs.get(name)]
 
 

@@ -34,7 +34,7 @@ def record(job: Callable[[], Any], device: torch.device) -> tuple[Callable[[], N
             return graph.replay, job()
 
 
-def replayed(run: Run, step: Step, tensors: dict[str, Tensor], settings: tuple[Any, ...]) -> Any:
+def replayed(run: Run, step: Step, tensors: dict[str, Tensor], flags: tuple[str, ...]) -> Any:
     """`run(step, tensors)`, through a graph if it is a decoding step. Sizes are rounded up to powers of two."""
     cache, device = step.cache, tensors["position_ids"].device
     if not (step.pooled and step.addition.runs.max() == 1 and can_record(device)):
@@ -43,7 +43,7 @@ def replayed(run: Run, step: Step, tensors: dict[str, Tensor], settings: tuple[A
     plans = {window: step.plan(store, device) for window, store in cache.stores.items()}
     rows, moves = len(step.addition.runs), tuple(store.moves for store in cache.stores.values())
     widths = tuple(_rounded(max(_reads(plan).table.shape[1], LEAST_WIDTH)) for plan in plans.values())
-    if (key := (moves, _rounded(rows), widths, tuple(tensors), settings)) not in cache.graphs:
+    if (key := (moves, _rounded(rows), widths, tuple(tensors), flags)) not in cache.graphs:
         cache.graphs = {known: graph for known, graph in cache.graphs.items() if known[0] == moves}
         cache.graphs[key] = _Graph(plans, tensors, _rounded(rows), widths)
     return cache.graphs[key](run, step, plans, tensors)
