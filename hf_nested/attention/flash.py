@@ -133,6 +133,7 @@ class TorchEfficient:
     """torch's memory-efficient kernel, for fp32 and for older cards.
 
     Its backward pass forgets a window, and with offsets it draws another dropout mask than its forward pass.
+    It also takes as much workspace for each sequence as for the longest, so very uneven batches train elsewhere.
     """
 
     def accepts(self, call: Call) -> bool:
@@ -145,6 +146,7 @@ class TorchEfficient:
             and call.softcap is call.sinks is call.bias is None
             and call.dropout == 0
             and _fits_grid(call)
+            and not (call.queries.count * call.queries.longest() > 8 * call.queries.total and call.needs_gradient())
             and torch.backends.cuda.mem_efficient_sdp_enabled()
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,12 +23,32 @@ class Portable:
         kernel = Kernel(query.shape[1] * query.shape[2], query.dtype, query.device, plain)
         planned = plan(call.queries, None if call.keys is call.queries else call.keys, call.band, kernel)
         blocks = planned.blocks
+        biases: dict[Tile, Tensor] = {}
+        if call.bias is not None:
+            tiles = [tile for block in blocks for tile in block.tiles]
+            biases = dict(zip(tiles, _Windows.apply(call.bias[None], [(..., t.rows, t.columns) for t in tiles])))
         if planned.queries is not None and planned.keys is not None:
             parts = zip(blocks, planned.queries.split(query), planned.keys.split(key), planned.keys.split(value))
-            return planned.queries.merge([_attend(call, *part) for part in parts])
+            return planned.queries.merge([_attend(call, biases, *part) for part in parts])
         queries, keys = [(b.count, b.queries) for b in blocks], [(b.count, b.keys) for b in blocks]
         parts = zip(blocks, _views(query, queries), _views(key, keys), _views(value, keys))
-        return _join([_attend(call, *part).flatten(0, 1) for part in parts], 0)
+        return _join([_attend(call, biases, *part).flatten(0, 1) for part in parts], 0)
+
+
+class _Windows(torch.autograd.Function):
+    """Slices that may overlap. Plain slicing would fill a gradient as large as the whole tensor for each of them."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, windows: list[Any]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.windows = tensor.shape, windows
+        return tuple(tensor[window] for window in windows)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        total = grads[0].new_zeros(ctx.shape)
+        for window, grad in zip(ctx.windows, grads):
+            total[window].add_(grad)
+        return total, None
 
 
 def _views(rows: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
@@ -39,7 +60,7 @@ def _join(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim)
 
 
-def _attend(call: Call, block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend(call: Call, biases: dict[Tile, Tensor], block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Dense attention on (sequences, length, heads, size)."""
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     outputs = []
@@ -50,14 +71,13 @@ def _attend(call: Call, block: Block, query: Tensor, key: Tensor, value: Tensor)
     for tile, rows in zip(block.tiles, tiled):
         whole = tile.columns == slice(0, block.keys)
         reached = (key, value) if whole else (key[:, :, tile.columns], value[:, :, tile.columns])
-        outputs.append(_attend_tile(call, tile, rows, *reached).transpose(1, 2))
+        outputs.append(_attend_tile(call, tile, biases.get(tile), rows, *reached).transpose(1, 2))
     return _join(outputs, 1)
 
 
-def _attend_tile(call: Call, tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend_tile(call: Call, tile: Tile, bias: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     mask = tile.mask()
-    if call.bias is not None:
-        bias = call.bias[None, :, tile.rows, tile.columns]
+    if bias is not None:
         if mask is not None:
             mask = bias + mask
         else:  # CUDA kernels need a mask that starts on an aligned address

@@ -73,6 +73,7 @@ def test_sequences_of_many_blocks(dtype, size, options):
         (90, torch.float32, {"band": Band(7, 0)}, None),
         (90, torch.float32, {"band": CAUSAL, "keys": [2, 4, 3, 1]}, None),
         (90, torch.float32, {"sinks": True}, None),
+        (90, torch.float32, {"queries": [64] + [1] * 15}, None),
         (90, torch.float16, {"softcap": 2.0}, None),
         (90, torch.float16, {"bias": True}, None),
         (90, torch.float16, {"keys": [2, 0, 3, 1]}, None),
