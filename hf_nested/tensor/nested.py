@@ -288,6 +288,8 @@ class NestedTensor(Tensor):
     def attach(self) -> NestedTensor:
         """Make autograd see this tensor as `_buffer` is now. Needed again after that changes in place."""
         if self._buffer.requires_grad and torch.is_grad_enabled():
+            if torch._C._are_functorch_transforms_active():
+                raise unsupported("torch.func transforms")
             with plain():
                 _attach(self._buffer, self)
             self._attached = True

@@ -259,6 +259,8 @@ ERRORS = {
     "out of range for its member": lambda x: x[:, 1],
     "position is out of range": lambda x: x.gather(1, torch.tensor([[0], [1], [0]])),
     "out of range for 3 members": lambda x: x[3],
+    "single boolean": lambda x: x[True],
+    "torch.func": lambda x: torch.func.grad(lambda values: x.with_values(values).sum())(x.values()),
     "too many indices": lambda x: x[0, 0, 0],
     "linear over a ragged dimension": lambda x: F.linear(x, torch.ones(2, 3)),
 }

@@ -55,6 +55,8 @@ def _arguments(name, x, y):
         lambda x, y: ((x * 4).long(),),
         lambda x, y: (x, y > 0, 0.5),
         lambda x, y: (x, 0.25, 0.5),
+        lambda x, y: (x.abs(), 1),
+        lambda x, y: (x.detach(), y),
     ):
         try:
             result = function(*build(x, y))
@@ -110,6 +112,10 @@ def test_operators_reflected_and_in_place(name):
     in_place=lambda x: (x * 1).mul_(x).sigmoid_(),
     masked_fill_=lambda x: x.clone().masked_fill_(x > 0, 2),
     relu_in_place=lambda x: F.relu(x + 0, inplace=True),
+    prelu=lambda x: F.prelu(x, x.new_tensor([0.25])),
+    elu_=lambda x: F.elu_(x + 0),
+    special=lambda x: torch.special.xlog1py(x, torch.special.erfcx(x)),
+    polygamma=lambda x: torch.polygamma(1, x),
     full_like=lambda x: torch.full_like(x, 3),
     out=lambda x: torch.mul(x.detach(), 2, out=torch.empty_like(x)),
     pair_max=lambda x: torch.max(x, x.cos()),
@@ -175,6 +181,14 @@ def _at(x, dim, key):
     argsort=lambda x, d: x.argsort(d),
     topk=lambda x, d: x.topk(2, d),
     smallest=lambda x, d: torch.topk(x, k=1, dim=d, largest=False),
+    softmin=lambda x, d: F.softmin(x, d),
+    prod=lambda x, d: x.prod(d),
+    median=lambda x, d: x.median(d, keepdim=True),
+    nanmean=lambda x, d: x.masked_fill(x > 2, torch.nan).nanmean(d),
+    nansum=lambda x, d: x.masked_fill(x > 0, torch.nan).nansum(d),
+    cummax=lambda x, d: x.cummax(d),
+    diff=lambda x, d: x.diff(dim=d),
+    roll=lambda x, d: x.roll(1, d),
     flip=lambda x, d: x.flip(d),
     gather=lambda x, d: x.gather(d, x.argsort(d)),
     gather_one=lambda x, d: x.gather(d, x.argmax(d, keepdim=True)),
@@ -207,6 +221,7 @@ def test_along_a_dimension(function, dim):
     var=lambda x: x.var((-1, -2)),
     logsumexp=lambda x: x.logsumexp((-2, -1)),
     flatten=lambda x: x.flatten(-2),
+    tril=lambda x: x.tril(1),
     mT=lambda x: x.mT,
     gram=lambda x: x @ x.mT,
     covariance=lambda x: torch.matmul(x.mT, x),
@@ -333,6 +348,11 @@ def test_attention(structure, causal):
 def test_layers_that_mix_positions(function):
     batch = Batch("ragged last")
     assert_members(function(batch.nested), [function(x[None])[0] for x in batch.members], batch.members)
+
+
+def test_a_view_of_each_member_as_a_vector():
+    batch = Batch("images")
+    assert_members(batch.nested.view(len(batch.members), -1), each(torch.flatten, batch.members), batch.members)
 
 
 def test_batch_norm_uses_the_real_elements():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,6 +57,11 @@ def softmax(
     return _along(func, input, dim, lambda tensor, d: func(tensor, d, dtype=dtype), segmented)
 
 
+@implements("softmin")
+def softmin(func: Function, input: NestedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    return F.softmax(-input, *args, **kwargs)
+
+
 @implements("cumsum cumprod logcumsumexp")
 def scan(func: Function, input: NestedTensor, dim: int, **kwargs: Any) -> Any:
     return _along(
@@ -106,9 +112,34 @@ def flip(func: Function, input: NestedTensor, *dims: Any, **kwargs: Any) -> Any:
     return input
 
 
-@implements("glu")
-def glu(func: Function, input: NestedTensor, dim: int = -1) -> Any:
+@implements("glu cummax cummin")
+def without_fast_path(func: Function, input: NestedTensor, dim: int = -1) -> Any:
     return _along(func, input, dim, func)
+
+
+@implements("diff")
+def diff(func: Function, input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    if (dim := canonical(dim, input.dim())) == 0:
+        raise unsupported(func, "across the batch")
+    if prepend is not None or append is not None:
+        input = torch.cat([part for part in (prepend, input, append) if part is not None], dim)
+    for _ in range(n):
+        later, earlier = (input[(*[slice(None)] * dim, part)] for part in (slice(1, None), slice(-1)))
+        input = later ^ earlier if input.dtype == torch.bool else later - earlier
+    return input
+
+
+@implements("roll")
+def roll(func: Function, input: NestedTensor, shifts: Any, dims: Any = None) -> Tensor:
+    if dims is None:
+        raise unsupported(func, "without a dimension")
+    for shift, dim in zip(*([x] if isinstance(x, int) else x for x in (shifts, dims)), strict=True):
+        input = _along(func, input, dim, partial(_rolled, shift=shift))
+    return input
+
+
+def _rolled(tensor: Tensor, dim: int, shift: int) -> Tensor:
+    return tensor.roll(shift, dim)
 
 
 @implements("", F.normalize)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..dispatch import Function, implements, mismatch, unsupported
@@ -21,20 +22,26 @@ FUNCTIONS = """
     logical_not logical_or logical_xor logit lt masked_fill maximum minimum mul multiply nan_to_num ndtr ne neg negative
     nextafter not_equal positive pow rad2deg reciprocal remainder round rsqrt rsub sgn sigmoid sign signbit sin sinc
     sinh sqrt square sub subtract tan tanh true_divide trunc xlogy
+    arccos arccosh arcsin arcsinh arctan arctan2 arctanh conj_physical fix igamma igammac mvlgamma polygamma
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 rrelu selu silu
     softplus softshrink softsign tanhshrink threshold alpha_dropout dropout
     empty_like full_like ones_like rand_like randint_like randn_like zeros_like clone detach
     __abs__ __invert__ __neg__ __pos__ __eq__ __ge__ __gt__ __le__ __lt__ __ne__
 """
 OPERATORS = ["add", "and", "floordiv", "lshift", "mod", "mul", "or", "pow", "rshift", "sub", "truediv", "xor"]
+_SPECIAL = [getattr(torch.special, name) for name in torch.special.__all__ if not name.endswith(("softmax", "sumexp"))]
 _IN_PLACE = [
-    *(f"{name}_" for name in FUNCTIONS.split() if hasattr(Tensor, f"{name}_") and name != "detach"),
+    *(
+        f"{name}_"
+        for name in FUNCTIONS.split()
+        if name != "detach" and (hasattr(Tensor, f"{name}_") or hasattr(F, f"{name}_"))
+    ),
     *(f"__i{name}__" for name in OPERATORS),
     *("copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"),
 ]
 
 
-@implements(FUNCTIONS + " ".join(f"__{name}__ __r{name}__" for name in OPERATORS))
+@implements(FUNCTIONS + " ".join(f"__{name}__ __r{name}__" for name in OPERATORS), *_SPECIAL)
 def elementwise(func: Function, *args: Any, **kwargs: Any) -> Any:
     if "out" in kwargs and (out := kwargs.pop("out")) is not None:
         return in_place(Tensor.copy_, out, elementwise(func, *args, **kwargs))
@@ -85,6 +92,12 @@ def in_place(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor
 
     elementwise(func, input, *map(lined_up, args), **{name: lined_up(value) for name, value in kwargs.items()})
     return input.attach()
+
+
+@implements("prelu")
+def prelu(func: Function, input: Tensor, weight: Tensor) -> Tensor:
+    """As on the padded tensor, the channels are dimension 1."""
+    return torch.where(input > 0, input, input * weight.view(-1, *[1] * (input.dim() - 2)))
 
 
 @implements("where")

@@ -61,6 +61,8 @@ def getitem(func: Function, input: Tensor, key: Any) -> Tensor:
 
 
 def _as_index(entry: Any) -> Any:
+    if isinstance(entry, bool | np.bool_) or (_is_mask(entry) and entry.dim() == 0):
+        raise unsupported("indexing", "by a single boolean")
     if isinstance(entry, list | range | np.ndarray):
         entry = torch.as_tensor(entry, dtype=None if len(entry) else torch.int64, device=CPU)
     if isinstance(entry, np.integer) or (isinstance(entry, Tensor) and entry.dim() == 0 and entry.is_cpu):

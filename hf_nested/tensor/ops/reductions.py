@@ -21,7 +21,9 @@ Dims = int | Sequence[int] | None
 Segmented = Callable[[Tensor, Layout], Any]
 
 
-def _reduce(func: Function, input: NestedTensor, dim: Dims, keepdim: bool, segmented: Segmented, **kwargs: Any) -> Any:
+def _reduce(
+    func: Function, input: NestedTensor, dim: Dims, keepdim: bool, segmented: Segmented | None, **kwargs: Any
+) -> Any:
     """`segmented` reduces (total, ...) rows to (members, ...); `func` does the same job on dense tensors."""
     rank, layout, span = input.dim(), input.nested_layout, input.ragged_span
     if isinstance(dim, int):
@@ -45,7 +47,7 @@ def _reduce(func: Function, input: NestedTensor, dim: Dims, keepdim: bool, segme
         return with_kept_dims(dense(input.values(), [input.axis, *(buffer_dim(input, d) for d in regular)], False))
     if dims == [1] and input.axis == 0 and layout.is_dense():
         return dense(input.values().unflatten(0, (layout.count, layout.width)), dims, keepdim)
-    if dims[0] < input.batch_rank or len(dims) - len(regular) < len(span):
+    if segmented is None or dims[0] < input.batch_rank or len(dims) - len(regular) < len(span):
         inner, all_ragged = [d - 1 for d in dims], set(input.ragged_dims) <= set(dims)
         return along_members(func, input, dims, lambda member: dense(member, inner, keepdim), all_ragged)
 
@@ -184,6 +186,20 @@ def norm(
 def _root(power: Tensor, degree: float) -> Tensor:
     """With a gradient of 0 at 0, as in torch's `std` and norms."""
     return power.masked_fill(power == 0, 1).pow(1 / degree).masked_fill(power == 0, 0)
+
+
+@implements("prod median")
+def without_fast_path(
+    func: Function, input: NestedTensor, dim: Any = None, keepdim: bool = False, **kwargs: Any
+) -> Any:
+    return func(input.values(), **kwargs) if dim is None else _reduce(func, input, dim, keepdim, None, **kwargs)
+
+
+@implements("nansum nanmean")
+def skipping_nan(func: Function, input: NestedTensor, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Tensor:
+    missing = input.isnan()
+    sums = input.masked_fill(missing, 0).sum(dim, keepdim, **kwargs)
+    return sums if func.__name__ == "nansum" else sums / (~missing).sum(dim, keepdim)
 
 
 @implements("count_nonzero")

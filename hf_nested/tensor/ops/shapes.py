@@ -55,6 +55,8 @@ def reshape(func: Function, input: NestedTensor, *sizes: Any, **kwargs: Any) -> 
             return as_tokens(values.reshape(rows, *tail), (layout, input.options))
     if lead == 1 and asked == (layout.total, -1):
         return as_tokens(values.reshape(layout.total, trail), (layout, input.options))
+    if asked == (input._shape[0], -1):
+        return input.flatten(1)
     if asked == (-1,):
         return torch.cat([member.reshape(-1) for member in input.leaves()])
     raise unsupported(func, f"to {asked}, which cuts across the ragged dimensions of {describe(input)}")

@@ -56,6 +56,13 @@ def batch_norm(func: Function, input: NestedTensor, *args: Any, **kwargs: Any) -
     return like(input, func(input.values()[None], *args, **kwargs)[0])
 
 
+@implements("tril triu")
+def triangle(func: Function, input: NestedTensor, diagonal: int = 0) -> Any:
+    if input.dim() == 2:
+        raise unsupported(func, "across the batch")
+    return _features_only(func, input, 2, (diagonal,), {})
+
+
 @implements("group_norm instance_norm conv1d conv2d avg_pool1d avg_pool2d max_pool1d max_pool2d interpolate")
 def one_at_a_time(func: Function, input: NestedTensor, *args: Any, **kwargs: Any) -> Any:
     """Layers that mix positions see each member as a batch of one."""
