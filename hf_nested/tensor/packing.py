@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
+from functools import cache
 from itertools import chain
 from numbers import Number
 from operator import attrgetter
@@ -16,6 +18,7 @@ from torch import Tensor
 from .layout import CPU, Layout, is_recording
 
 Device = torch.device | str | None
+_MANY = 32  # members
 
 
 def is_member(data: Any) -> bool:
@@ -122,16 +125,43 @@ def _as_tensors(members: list[Any], dtype: torch.dtype | None) -> list[Tensor] |
     return tensors
 
 
-def _joined_sequences(members: list[Tensor]) -> Tensor | None:
-    """The buffer of members that differ only in their first size. torch.cat checks that faster than Python can."""
-    features = members[0].shape[1:]
+def _joined_sequences(members: list[Tensor]) -> tuple[Tensor, np.ndarray] | None:
+    """The buffer and lengths of members that differ only in their first size. torch checks that faster than we can."""
+    first, features = members[0], members[0].shape[1:]
     if members[-1].shape[1:] != features or 0 in features or len(set(map(attrgetter("dtype"), members))) > 1:
         return None
     try:
+        if len(members) >= _MANY and first.is_cpu and first.dim() and _are_plain_data(members):
+            return _copied(members, features)
         values = torch.cat(members)
     except RuntimeError:
         return None
-    return values if values.shape[1:] == features else None
+    lengths = np.fromiter(map(Tensor.numel, members), np.int64, len(members)) // math.prod(features)
+    # torch.cat lets an empty vector pass among members of any rank.
+    one_rank = lengths.all() or len(set(map(Tensor.dim, members))) == 1
+    return (values, lengths) if one_rank else None
+
+
+def _are_plain_data(members: list[Tensor]) -> bool:
+    return not any(map(attrgetter("requires_grad"), members)) and all(map(attrgetter("is_cpu"), members))
+
+
+def _copied(members: list[Tensor], features: torch.Size) -> tuple[Tensor, np.ndarray] | None:
+    """torch.nested's strided constructor copies with memcpy, where torch.cat sets up a kernel for each member."""
+    _silence_prototype_warning()
+    strided = torch._nested_tensor_from_tensor_list(members)
+    sizes = strided._nested_tensor_size().numpy()
+    if (sizes[:, 1:] != sizes[0, 1:]).any():
+        return None
+    return strided.values().view(-1, *features).detach(), sizes[:, 0].copy()
+
+
+@cache
+def _silence_prototype_warning() -> None:
+    """torch warns once that torch.nested is a prototype, which is nothing that our users can act on."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch._nested_tensor_from_tensor_list([torch.empty(1, device=CPU)])
 
 
 def _pack_tensors(
@@ -139,13 +169,11 @@ def _pack_tensors(
 ) -> tuple[Tensor, Layout, int]:
     if not members:
         return torch.empty(0, dtype=dtype, device=device), Layout.of([], outer=outer), 0
-    if (values := _joined_sequences(members)) is not None:
-        lengths = np.fromiter(map(Tensor.numel, members), np.int64, len(members)) // math.prod(values.shape[1:])
-        # torch.cat lets an empty vector pass among members of any rank.
-        if lengths.all() or len(set(map(Tensor.dim, members))) == 1:
-            column, longest = torch.from_numpy(lengths[:, None]), int(lengths.max())
-            layout = Layout(column, total=values.shape[0], extent=[longest], outer=outer)
-            return values.to(device=device, dtype=dtype), layout, 0
+    if (joined := _joined_sequences(members)) is not None:
+        values, lengths = joined
+        column, longest = torch.from_numpy(lengths[:, None]), int(lengths.max())
+        layout = Layout(column, total=values.shape[0], extent=[longest], outer=outer)
+        return values.to(device=device, dtype=dtype), layout, 0
     shapes = [member.shape for member in members]
     rank = len(shapes[0])
     if rank == 0 or len(set(map(len, shapes))) > 1:

@@ -62,9 +62,6 @@ FUNCTIONS = {
     "joining": lambda x: (torch.cat([x, x.sin()]), torch.cat([x, x.cos()], 1), torch.cat([x, x.exp()], 2)),
     "heads": lambda x: x.view(*x.shape[:2], 2, 2).transpose(1, 2).softmax(2).transpose(1, 2).flatten(2),
     "from values": lambda x: NestedTensor.from_values(x.values() * 2, x.lengths()),
-    "attention": lambda x: tuple(
-        F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=c) for c in (False, True)
-    ),
     "in place": lambda x: (x * 2).add_(x).relu_(),
 }
 

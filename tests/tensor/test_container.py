@@ -67,6 +67,24 @@ def test_nested_tensor_copies_and_as_nested_tensor_keeps_history():
     assert (made.dtype, made.device.type, made.requires_grad, made.is_leaf) == (torch.float16, "meta", True, True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64])
+@pytest.mark.parametrize(
+    "odd", [lambda x: x, lambda x: x.T.contiguous().T, lambda x: x[:0], lambda x: x[:, :1], torch.conj]
+)
+def test_many_members_with_an_odd_one(dtype, odd):
+    members = [
+        (torch.randn(n % 5 + 1, 3, dtype=torch.complex64 if dtype.is_complex else None) * 3).to(dtype)
+        for n in range(40)
+    ]
+    members[7] = odd(members[7])
+    assert_members(nested_tensor(members), members)
+
+
+def test_one_of_many_members_keeps_its_history():
+    members = [torch.randn(n, requires_grad=n == 7) for n in range(40)]
+    assert_members(as_nested_tensor(members), members, [members[7]])
+
+
 def test_tensors_of_one_element_are_not_taken_for_numbers():
     one = torch.ones(1, requires_grad=True)
     for data in ([[[one], [one]], [[one], [one]]], [[one[0], one[0]], [one[0]]]):
