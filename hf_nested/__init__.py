@@ -2,7 +2,7 @@
 
 from .data import NestedBatch, NestedCollator, TokenBudgetSampler, use_token_budget
 from .generation import NestedCache
-from .patch import patch_model, unpatch_model
+from .patch import PatchReport, patch_model, patch_report, unpatch_model
 from .tensor import NestedTensor, PNTensor, as_nested_tensor, nested_tensor, tensorwise, to_padded_tensor
 
 __all__ = [
@@ -11,10 +11,12 @@ __all__ = [
     "NestedCollator",
     "NestedTensor",
     "PNTensor",
+    "PatchReport",
     "TokenBudgetSampler",
     "as_nested_tensor",
     "nested_tensor",
     "patch_model",
+    "patch_report",
     "tensorwise",
     "to_padded_tensor",
     "unpatch_model",

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_nested import NestedCollator, NestedTensor
 
@@ -150,3 +151,25 @@ CHECKS: dict[str, Callable[[Any, Any, Rows], float]] = {
     "left": partial(padded_batch, side="left"),
     "generate": generation,
 }
+
+
+class _Products(TorchDispatchMode):
+    """Counts the multiply-adds of products with a weight."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.count += args[-2].numel() * args[-1].shape[1]
+        return func(*args, **kwargs or {})
+
+
+def work(stock: Any, patched: Any, rows: Rows) -> float:
+    """The work of the linear layers on a nested batch, over that on its sequences alone. Padding makes it about 2.5."""
+    rows = [{name: x for name, x in row.items() if name != "labels"} for row in rows]
+    with torch.no_grad(), _Products() as alone:
+        for row in rows:
+            stock(**padded(stock, [row]))
+    with torch.no_grad(), _Products() as together:
+        patched(**NestedCollator()(rows))
+    return together.count / alone.count

@@ -13,11 +13,14 @@ from ..tensor import Layout, NestedTensor
 from ..tensor.dispatch import describe
 from ..tensor.layout import CPU
 from ..tensor.nested import Options, wrap
-from ..tensor.padding import unpad
+from ..tensor.padding import pad, unpad
 
 IGNORE = -100
-TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
+TOKEN_INPUTS: tuple[str, ...] = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
+TOKEN_INPUTS += ("hidden_states", "per_layer_inputs", "visual_pos_masks")  # of audio and vision-language models
 TOKEN_LABELS = ("labels", "shift_labels")
+PER_TOKEN_OUTPUTS = ("last_hidden_state", "hidden_states")
+STATE_OUTPUTS = (*CACHE_NAMES, "cache_params", "mems", "state", "past_buckets_states")
 
 # What outputs hold at padding. Trainer pads predictions with -100, and no answer span may start on padding.
 _NESTED_FILL = {"logits": IGNORE, "prediction_logits": IGNORE, "start_logits": -1e4, "end_logits": -1e4}
@@ -27,8 +30,10 @@ Inputs = dict[str, Any]
 
 
 def tokens_of(inputs: Inputs) -> Any:
-    ids = inputs.get("input_ids")
-    return inputs.get("inputs_embeds") if ids is None else ids
+    for name in ("input_ids", "inputs_embeds", "hidden_states"):
+        if (tokens := inputs.get(name)) is not None:
+            return tokens
+    return None
 
 
 def nest(inputs: Inputs, layout: Layout, names: tuple[str, ...]) -> Inputs:
@@ -44,19 +49,38 @@ def nest(inputs: Inputs, layout: Layout, names: tuple[str, ...]) -> Inputs:
                 raise ValueError(f"{name} is {describe(value)}, but the tokens are {describe(tokens)}")
             nested[name] = wrap(value.values(), layout, 0, value.options)
         elif isinstance(value, Tensor):
-            if value.shape[: len(grid)] != grid and value.shape[: len(grid)] != (1, layout.width):
+            shape = value.shape[-len(grid) :] if name == "position_ids" else value.shape[: len(grid)]
+            if shape not in (grid, (1, layout.width), (layout.width,)):
                 raise ValueError(f"{name} is {describe(value)}, but the tokens are {describe(tokens)}")
             if name != "position_ids":  # some RoPE scalings depend on the largest position, padding's included
                 nested[name] = wrap(unpad(value, layout), layout)
     return nested
 
 
-def with_mask(inputs: Inputs, layout: Layout) -> Inputs:
+def with_mask(inputs: Inputs, tokens: NestedTensor, name: str = "attention_mask") -> Inputs:
     """A nested mask is how the layout reaches the layers."""
-    if inputs.get("attention_mask") is not None:
+    if inputs.get(name) is not None:
         return inputs
-    ones = torch.ones(layout.total, dtype=torch.long, device=tokens_of(inputs).device)
-    return inputs | {"attention_mask": wrap(ones, layout)}
+    layout = tokens.nested_layout
+    return inputs | {name: wrap(torch.ones(layout.total, dtype=torch.long, device=tokens.device), layout)}
+
+
+def on_the_right(inputs: Inputs) -> Inputs:
+    """Nested arguments that stand for a left-padded batch, laid out so that positions count from each first token."""
+    moved: dict[Layout, Layout] = {}
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, NestedTensor) or (layout := value.nested_layout).starts is None:
+            return value
+        if layout not in moved:
+            moved[layout] = layout.padded_to(layout.extent, "right")
+        return wrap(value.values(), moved[layout], value.axis, value.options)
+
+    return {name: convert(value) for name, value in inputs.items()}
+
+
+def pad_token(config: Any) -> int:
+    return max(getattr(config.get_text_config(), "pad_token_id", None) or 0, 0)
 
 
 def restarts(positions: Any) -> bool:
@@ -87,15 +111,31 @@ def map_outputs(outputs: Any, convert: Callable[[str, Tensor], Tensor]) -> Any:
     if not isinstance(outputs, dict):
         return visit("", outputs)
     for name, value in list(outputs.items()):
-        if name not in CACHE_NAMES and (converted := visit(name, value)) is not value:
+        if name not in STATE_OUTPUTS and (converted := visit(name, value)) is not value:
             outputs[name] = converted
     return outputs
 
 
-def repad(outputs: Any) -> Any:
+def nest_rows(outputs: Any, layout: Layout, name: str) -> Any:
+    """Nest the field `name`, where it was recorded inside the layers and so came out packed."""
+    if not isinstance(outputs, dict) or outputs.get(name) is None:
+        return outputs
+
+    def convert(field: str, tensor: Tensor) -> Tensor:
+        if field != name or isinstance(tensor, NestedTensor):
+            return tensor
+        rows = tensor.as_subclass(Tensor) if tensor.dim() == 2 else tensor.squeeze(0)
+        return wrap(rows, layout) if len(rows) == layout.total else tensor
+
+    return map_outputs(outputs, convert)
+
+
+def repad(outputs: Any, layout: Layout) -> Any:
     done: dict[int, tuple[Tensor, Tensor]] = {}  # the last hidden state is there twice
 
     def convert(name: str, tensor: Tensor) -> Tensor:
+        if name == "router_logits" and tensor.dim() == 2 and len(tensor) == layout.total:
+            return pad(tensor, layout).flatten(0, -2)
         if not isinstance(tensor, NestedTensor):
             return tensor
         if id(tensor) not in done:
@@ -112,8 +152,11 @@ def set_fills(outputs: Any) -> Any:
     return outputs
 
 
+def wants_tuple(inputs: Inputs, config: Any) -> bool:
+    wanted = inputs.get("return_dict")
+    return not (config.return_dict if wanted is None else wanted)
+
+
 def as_requested(outputs: Any, inputs: Inputs, config: Any) -> Any:
     """Models are called for named outputs. This gives the tuple, if that is what the caller asked for."""
-    wanted = inputs.get("return_dict")
-    wants_tuple = not (config.return_dict if wanted is None else wanted)
-    return outputs.to_tuple() if wants_tuple and hasattr(outputs, "to_tuple") else outputs
+    return outputs.to_tuple() if wants_tuple(inputs, config) and hasattr(outputs, "to_tuple") else outputs

@@ -2,84 +2,82 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import torch.nn.functional as F
 from torch import nn
-from transformers import PreTrainedModel
 
-from . import cpu_matmul, interface
+from . import cpu_matmul, verdicts
+from .apply import apply_around_stacks, apply_to_stack, own_configurations, remove
 from .cached import Generate
-from .forwards import BaseForward, OwnHeadForward, TaskForward
-from .layers import LayerForward
-from .lm_head import HeadForward
+from .forwards import ModelForward
 from .override import Override
-from .support import base_of, has_stock_forward, is_layer, why_unsupported
-from .unsupported import PaddingForward
+from .probe import around_stacks, confirmed, plans_for, without_trace
+from .report import patch_report
+from .stacks import StackForward
+from .structure import outermost_models
+from .support import foreign_code
+from .twins import can_run
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch_model(model: Model) -> Model:
+def patch_model(model: Model, *, strict: bool = False, share_prefixes: bool = True) -> Model:
     """Make a transformers model run on real tokens only, with the stock results. In place, and idempotent.
 
     It then takes nested batches, and drops the padding of ordinary ones by itself. `model` may also be a wrapper
     around transformers models, such as PEFT's. Parameters, `state_dict` keys and saved files stay as they are.
+    A probe finds the strongest mode that is exact for this model, and `patch_report` says which that is.
+
+    Args:
+        strict: raise, and leave the model as it was, unless all of it runs unpadded.
+        share_prefixes: compute the equal beginnings of a causal model's sequences once.
     """
-    models = list(_outermost(model)) if isinstance(model, nn.Module) else []
-    if not models:
-        raise TypeError(
-            f"patch_model takes a transformers model, or a module that holds one, not {type(model).__name__}"
-        )
-    for inner in models:
+    fresh = [inner for inner in outermost_models(model) if Override.of(inner) is None]
+    for inner in fresh:
         _patch(inner)
+    report = patch_report(model)
+    if strict and not report.fully_unpadded:
+        for inner in fresh:
+            remove(inner)
+        raise ValueError(f"{type(model).__name__} cannot run fully unpadded.\n{report}")
+    if fresh and not report.gains:
+        reason = next(iter(report.padded.values()))
+        warnings.warn(f"patch_model cannot make {type(model).__name__} faster, because {reason}", stacklevel=2)
+    for module in model.modules():
+        if isinstance(override := Override.of(module), ModelForward):
+            override.share_prefixes = share_prefixes
+        # Once the model is sharded, it is too late to find out.
+        if isinstance(override, StackForward) and share_prefixes and override.shares and can_run(module):
+            if not foreign_code(module):
+                without_trace(verdicts.why_not, override)
     return model
 
 
 def unpatch_model(model: Model) -> Model:
     """Undo `patch_model`, in place."""
-    for module in model.modules():
-        if isinstance(Override.of(module), BaseForward):
-            interface.restore(module.config)
-        Override.remove(module)
-        Generate.remove(module)
+    remove(model)
     return model
 
 
-def _outermost(module: nn.Module) -> Iterator[Any]:
-    if isinstance(module, PreTrainedModel):
-        yield module
-    else:
-        for child in module.children():
-            yield from _outermost(child)
-
-
 def _patch(model: Any) -> None:
-    Generate.install(model)
-    if reason := why_unsupported(model):
-        if Override.of(model) is None:
-            warnings.warn(f"{type(model).__name__} will run with padding, as stock does: {reason}", stacklevel=3)
-        PaddingForward.install(model)
-        return
-
-    base = base_of(model)
-    if Override.of(base) is None:  # models built from one configuration share it, and the others must not change
-        shared, own = base.config, copy.deepcopy(base.config)
-        for module in model.modules():
-            if module.__dict__.get("config") is shared:
-                module.config = own
-    interface.route(base.config)
-    BaseForward.install(base)
     linear = cpu_matmul.chosen_linear()
-    if model is not base:
-        (TaskForward if has_stock_forward(model) else OwnHeadForward).install(model, linear)
-        if linear is not F.linear and cpu_matmul.LinearForward.fits(head := model.get_output_embeddings()):
-            HeadForward.install(head, linear)
-    for module in base.modules():
-        if is_layer(module):
-            LayerForward.install(module)
-        elif linear is not F.linear and cpu_matmul.LinearForward.fits(module):
-            cpu_matmul.LinearForward.install(module, linear)
+    plans, around = without_trace(plans_for, model, linear)
+    own_configurations(model)
+    for path, plan in plans.items():
+        apply_to_stack(model.get_submodule(path), plan, linear).reprobe = _reprobe
+    if around is not None:
+        apply_around_stacks(model, around, linear).reprobe = _reprobe
+    Generate.install(model)
+
+
+def _reprobe(override: Any) -> None:
+    model, plan = override.module, override.plan
+    if isinstance(override, StackForward):
+        found = without_trace(confirmed, model, plan, override.linear)
+        if (found.mode, found.skips_rows) != (plan.mode, plan.skips_rows):
+            apply_to_stack(model, found, override.linear)
+        override.plan = found
+    elif plan.error is None and can_run(model):
+        plans = {path: stack.current_plan() for path, stack in zip(override.paths, override.stacks)}
+        apply_around_stacks(model, without_trace(around_stacks, model, plans), override.linear)

@@ -1,61 +1,47 @@
 """The attention and mask functions that a patched model's configuration names.
 
-The mask function turns a nested mask into a `Carrier`, which the model itself then hands to every layer, so that it
-survives checkpoint recomputation and threads. For any other mask, both defer to what the model used before.
+The mask function turns a nested mask into a `Carrier`, which attention then gets. For a stock mask, both defer to what
+the model used before.
 """
 
 from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..attention import CAUSAL, FULL, Band, FlashKernel, varlen_attention
+from ..attention import FlashKernel
 from ..attention.delegation import DelegatingMask
-from ..tensor import Layout, NestedTensor
+from ..tensor import NestedTensor
+from ..tensor.nested import wrap
+from .masks import Carrier, Delegate, band_of, carrier_of, remember_origin
 
 _PREFIX = "hf_nested:"
 _STOCK_NAMES: dict[str, str] = {}
 
-# Arguments that change attention's result, and that no supported model passes.
-_UNSUPPORTED = ("s_aux", "sinks", "position_bias", "head_mask")
-
-
-@dataclass(frozen=True)
-class Carrier:
-    """What stands in for the attention mask: the sequences, and the keys that each query sees."""
-
-    layout: Layout
-    band: Band
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        return varlen_attention(query, key, value, self.layout, band=self.band, **options)
-
-
-@dataclass(frozen=True)
-class Delegate:
-    """The same for plain tensors whose keys lie elsewhere: in a cache, or in a prefix that is computed once."""
-
-    attends: Any
-    band: Band
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        return self.attends.attend(query, key, value, band=self.band, **options)
+# Any other tensor that attention receives may change its result. The last ones only pass through on their way elsewhere.
+_KNOWN_TENSORS = {
+    *("s_aux", "sinks", "position_bias", "scaling"),
+    *("position_ids", "cache_position", "encoder_hidden_states", "num_items_in_batch", "shift_labels", "labels"),
+    *("token_type_ids", "logits_to_keep", "position_embeddings"),
+}
 
 
 def stock_name(config: Any) -> str:
     """The attention implementation that the model would use without the patch."""
     name = config._attn_implementation or "eager"
     return name.removeprefix(_PREFIX).swapcase() if name.startswith(_PREFIX) else name
+
+
+def is_known(stock: str) -> bool:
+    return stock in ("eager", "sdpa", "flex_attention") or ("flash" in stock and "|" not in stock)
 
 
 def route(config: Any) -> bool:
@@ -66,14 +52,15 @@ def route(config: Any) -> bool:
     if config._attn_implementation in _STOCK_NAMES:
         return True
     stock = stock_name(config)
-    if stock not in ("eager", "sdpa", "flex_attention") and ("flash" not in stock or "|" in stock):
+    if not is_known(stock):
         return False
     config._attn_implementation_internal = _register(stock)
     return True
 
 
 def restore(config: Any) -> None:
-    config._attn_implementation_internal = stock_name(config)
+    if (config._attn_implementation or "").startswith(_PREFIX):
+        config._attn_implementation_internal = stock_name(config)
 
 
 def _register(stock: str) -> str:
@@ -86,49 +73,57 @@ def _register(stock: str) -> str:
 
 
 def _mask(stock: str, *, attention_mask: Any = None, **kwargs: Any) -> Any:
+    allows = kwargs.get("mask_function", masking_utils.causal_mask_function)
     if isinstance(attention_mask, NestedTensor):
-        layout = attention_mask.nested_layout
-        return Carrier(layout, _band_of(kwargs["mask_function"], kwargs.get("local_size"), layout.width))
+        return carrier_of(allows, attention_mask.nested_layout, attention_mask.device)
     if isinstance(attention_mask, DelegatingMask):
-        window = kwargs.get("local_size")
-        return Delegate(attention_mask.attends, _band_of(kwargs["mask_function"], window, 2 * (window or 1) + 3))
-    return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[stock](attention_mask=attention_mask, **kwargs)
-
-
-def _band_of(allows: Callable[..., Tensor], local_size: int | None, width: int) -> Band:
-    """Read the band off the mask function: its window is the one that stock applies, whatever the layers are told."""
-    if allows is masking_utils.causal_mask_function:
-        return CAUSAL
-    if allows is masking_utils.bidirectional_mask_function:
-        return FULL
-    keys = torch.arange(width, device="cpu")
-    queries = torch.tensor([[0], [width // 2], [width - 1]], device="cpu")
-    seen = allows(keys[:1], keys[:1], queries, keys).expand(3, width)
-    left, right = int(seen[2].sum()) - 1, int(seen[0].sum()) - 1
-    if not torch.equal(seen, (keys >= queries - left) & (keys <= queries + right)):
-        raise NotImplementedError("this model's attention mask is not a band, so it cannot run unpadded")
-    return Band(left, right)
+        if (band := band_of(allows)) is None:
+            raise NotImplementedError("this model's attention mask is not a band")
+        return Delegate(attention_mask.attends, band)
+    mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[stock](attention_mask=attention_mask, **kwargs)
+    return remember_origin(mask, attention_mask, allows)
 
 
 def _attention(
-    stock: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    stock: str, module: nn.Module, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if not isinstance(attention_mask, Carrier | Delegate):
-        return _stock_attention(stock, module, query, key, value, attention_mask, **kwargs)
-    if unsupported := [name for name in _UNSUPPORTED if kwargs.get(name) is not None]:
-        raise NotImplementedError(f"unpadded attention does not support {unsupported}")
-    if query.dtype != value.dtype:  # fp32 norms in a half-precision model, as PEFT leaves them
-        query, key = query.to(value.dtype), key.to(value.dtype)
-    output = attention_mask.attend(
+    if is_nested := isinstance(query, NestedTensor):
+        # An open layer. A mask that the model made by hand only says what the layouts say.
+        carrier = attention_mask if isinstance(attention_mask, Carrier) else Carrier(key.nested_layout)
+        attention_mask = replace(carrier, queries=query.nested_layout, keys=key.nested_layout)
+        states = [tensor.values().transpose(0, 1) for tensor in (query, key, value)]
+    elif isinstance(attention_mask, Carrier | Delegate):
         # From (1 or sequences, heads, tokens, size). Indexing would cost a zero-filled copy in the backward pass.
-        *(tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)),
+        states = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
+    else:
+        return _stock_attention(stock, module, query, key, value, attention_mask, **kwargs)
+    if query.dtype != value.dtype:  # fp32 norms in a half-precision model, as PEFT leaves them
+        states = [tensor.to(value.dtype) for tensor in states]
+    if unknown := [name for name, x in kwargs.items() if isinstance(x, Tensor) and name not in _KNOWN_TENSORS]:
+        raise NotImplementedError(f"unpadded attention does not take {unknown[0]}")
+
+    bias = kwargs.get("position_bias")
+    if bias is not None and len(bias) != 1:
+        raise NotImplementedError("unpadded attention does not take a position_bias for each sequence")
+    if bias is not None and not is_nested and isinstance(attention_mask, Carrier):
+        raise NotImplementedError("this position_bias spans the packed row")
+    if is_nested and attention_mask.queries is not attention_mask.keys and not _has_own_bias(module):
+        bias = None  # the zeros of T5's cross-attention, which would rule out the fastest kernels
+    output = attention_mask.attend(
+        *states,
         scale=kwargs.get("scaling"),
         # Where transformers lets a model with a softcap run on "sdpa", it does so without the softcap.
         softcap=None if stock == "sdpa" else kwargs.get("softcap"),
         dropout=kwargs.get("dropout", 0.0),
-        preferred=_own_kernel(stock) if "flash" in stock else None,
+        sinks=kwargs.get("s_aux", kwargs.get("sinks")),
+        bias=None if bias is None else bias.squeeze(0),
+        preferred=own_kernel(stock),
     )
-    return output.unflatten(0, (len(query), query.shape[2])), None
+    return wrap(output, query.nested_layout) if is_nested else output.unflatten(0, (len(query), query.shape[2])), None
+
+
+def _has_own_bias(module: nn.Module) -> bool:
+    return getattr(module, "has_relative_attention_bias", True)
 
 
 def _stock_attention(stock: str, module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
@@ -142,8 +137,10 @@ def _stock_attention(stock: str, module: Any, *args: Any, **kwargs: Any) -> tupl
 
 
 @cache
-def _own_kernel(stock: str) -> FlashKernel | None:
+def own_kernel(stock: str) -> FlashKernel | None:
     """The kernel that the model was loaded with."""
+    if "flash" not in stock:
+        return None
     functions, _ = lazy_import_flash_attention(stock)
     return None if functions[1] is None else FlashKernel(functions[1])
 

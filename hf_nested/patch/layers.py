@@ -1,66 +1,176 @@
-"""Inside a layer, the batch is one plain row of tokens."""
+"""Inside a layer, the batch is one plain row of tokens. `structure.roles` says which module gets which override."""
 
 from __future__ import annotations
 
+import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import Cache, EncoderDecoderCache
 
-from ..compat import CACHE_NAMES
 from ..tensor import Layout, NestedTensor
 from ..tensor.nested import wrap
+from ..tensor.ops.tokens import Tokens
 from ..tensor.padding import pad, unpad
+from .groups import Groups, by_length
+from .linears import skipping_padding
+from .masks import Carrier
 from .override import Override, parameter_names
+from .route import clips
+
+# Dense arguments with an entry for each position, by where their length is. Any nested argument is packed as well.
+_LENGTH_AXIS = {"position_ids": -1, "position_embeddings": -2, "attention_scaling": -2}
 
 
-class LayerForward(Override):
-    """Takes and returns nested hidden states, and runs the stock layer on (1, tokens, hidden)."""
+class _Converting(Override):
+    """Converts the arguments of a call whose hidden states are nested, and leaves any other call alone."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        hidden = args[0] if args else kwargs.get("hidden_states")
+        names = parameter_names(type(self.module))
+        hidden = args[0] if args else kwargs.get(names[0] if names else "hidden_states")
         if not isinstance(hidden, NestedTensor):
             return self.stock(*args, **kwargs)
+        return self.nested(hidden, dict(zip(names, args), **kwargs), len(args))
+
+    def nested(self, hidden: NestedTensor, inputs: dict[str, Any], positional: int) -> Any:
+        raise NotImplementedError
+
+    def call(self, inputs: dict[str, Any], positional: int) -> Any:
+        """Positional arguments stay positional: reentrant checkpointing only follows gradients through those."""
+        items = list(inputs.items())
+        return self.stock(*(value for _, value in items[:positional]), **dict(items[positional:]))
+
+
+class OpenForward(_Converting):
+    """A layer through whose stock code nested tensors go."""
+
+    def nested(self, hidden: NestedTensor, inputs: dict[str, Any], positional: int) -> Any:
+        return self.call(_with_sources(inputs, hidden.nested_layout), positional)
+
+
+class PackedForward(_Converting):
+    """Takes and returns nested hidden states, and runs the stock module on (1, tokens, hidden)."""
+
+    def nested(self, hidden: NestedTensor, inputs: dict[str, Any], positional: int) -> Any:
+        if hidden.axis:  # between heads and length
+            return self.call(inputs, positional)
         layout = hidden.nested_layout
-        # Positional arguments stay positional: reentrant checkpointing only follows gradients through those.
-        output = self.stock(
-            *(_packed(name, value, layout) for name, value in zip(parameter_names(type(self.module)), args)),
-            **{name: _packed(name, value, layout) for name, value in kwargs.items()},
-        )
-        return wrap(output.squeeze(0), layout, 0, hidden.options)
+        packed = {name: _packed(name, value, layout) for name, value in _with_sources(inputs, layout).items()}
+        outputs = self.call(packed, positional)
+        if isinstance(outputs, tuple):
+            return tuple(_unpacked(output, hidden) for output in outputs)
+        return _unpacked(outputs, hidden)
+
+
+class MixerForward(_Converting):
+    """Runs the stock module on padded groups of similar length, so that no state crosses into another sequence."""
+
+    def nested(self, hidden: NestedTensor, inputs: dict[str, Any], positional: int) -> Any:
+        layout, axis = hidden.nested_layout, hidden.axis
+        # A stock cache gets the state that the padded batch would have left.
+        caches = {name: value.cache for name, value in inputs.items() if isinstance(value, _Filling)}
+        size = hidden.shape[-2 if axis else -1]
+        groups = Groups.whole(layout) if caches else by_length(layout, size, hidden.device, None)
+        results = []
+        for group in groups.each:
+            block = inputs | caches
+            for name, value in inputs.items():
+                if name.endswith("mask"):
+                    block[name] = group.layout.mask(hidden.device).long() if caches else None
+                elif isinstance(value, NestedTensor):
+                    block[name] = group.padded(value.values(), value.axis)
+            run = partial(self.call, block, positional)
+            results.append(run() if caches else skipping_padding(group.layout, run))
+
+        def joined(parts: Any) -> Any:
+            return None if parts[0] is None else wrap(groups.join(parts, axis), layout, axis, hidden.options)
+
+        return tuple(map(joined, zip(*results))) if isinstance(results[0], tuple) else joined(results)
+
+
+class ClipsForward(Override):
+    """The convolutions over raw audio, whose group norm must not see padding, take one clip at a time."""
+
+    def forward(self, input_values: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or (layout := clips.get()) is None:
+            return self.stock(input_values)
+        frames = [self.stock(clip[None, :length])[0].T for clip, length in zip(input_values, layout.length_list())]
+        return torch.nn.utils.rnn.pad_sequence(frames, batch_first=True).transpose(1, 2)
+
+
+def _with_sources(inputs: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """Tell cross-attention whose queries it has, and a stock cache how to pad its keys."""
+    source = inputs.get("encoder_hidden_states")
+    keys = source.nested_layout if isinstance(source, NestedTensor) else None
+    if keys is not None:
+        mask = inputs.get("encoder_attention_mask")
+        inputs["encoder_attention_mask"] = replace(mask if isinstance(mask, Carrier) else Carrier(keys), queries=layout)
+    for name, value in inputs.items():
+        if isinstance(value, EncoderDecoderCache):
+            inputs[name] = both = copy.copy(value)
+            both.self_attention_cache = _Filling(value.self_attention_cache, layout)
+            both.cross_attention_cache = _Filling(value.cross_attention_cache, keys or layout)
+        elif isinstance(value, Cache):
+            inputs[name] = _Filling(value, layout)
+    return inputs
 
 
 def _packed(name: str, value: Any, layout: Layout) -> Any:
-    if value is None:
-        return None
-    if name == "hidden_states":
+    if isinstance(value, NestedTensor):
+        if name == "attention_mask" and value.dim() == 4:  # made by hand, it only says what the layout says
+            return Carrier(layout)
         return value.values().unsqueeze(0)
-    if name == "position_ids":
-        return _row(value, layout)
-    if name == "position_embeddings":
-        return tuple(_row(part, layout) for part in value)
-    return _PaddedCache(value, layout) if name in CACHE_NAMES else value
+    if value is None or name not in _LENGTH_AXIS:
+        return value
+    if isinstance(value, tuple):
+        return tuple(_packed(name, part, layout) for part in value)
+    if isinstance(value, dict):
+        return {key: _packed(name, part, layout) for key, part in value.items()}
+    return _row(value, value.dim() + _LENGTH_AXIS[name], layout)
 
 
-def _row(tensor: Tensor, layout: Layout) -> Tensor:
-    """(batch or 1, length, ...) as (1, tokens, ...)."""
-    if isinstance(tensor, NestedTensor):
-        return tensor.values().unsqueeze(0)
+def _row(tensor: Tensor, axis: int, layout: Layout) -> Tensor:
+    """(..., batch or 1, length, ...) as (..., 1, tokens, ...), where `axis` is the length. The batch may be missing."""
     # Every layer gets the same tensor, so the packed one is kept on it, and lives no longer than it does.
     known = tensor.__dict__.get("_hf_nested_row")
     if known is None or known[0] is not layout:
-        known = layout, unpad(tensor, layout).unsqueeze(0)
+        if axis == 0:
+            known = layout, unpad(tensor.unsqueeze(0), layout)
+        else:
+            rows = unpad(tensor.movedim((axis - 1, axis), (0, 1)), layout).unsqueeze(0)
+            known = layout, rows.movedim((0, 1), (axis - 1, axis))
         if tensor.is_floating_point():  # made for this call, unlike position ids, which may be the caller's
             tensor.__dict__["_hf_nested_row"] = known
     return known[1]
 
 
-class _PaddedCache:
-    """Fills an empty stock cache as the padded batch would, while attention goes on with the packed keys."""
+def _unpacked(output: Any, hidden: NestedTensor) -> Any:
+    layout = hidden.nested_layout
+    if not isinstance(output, Tensor):
+        return output
+    if output.dim() > 2 and output.shape[:2] == (1, layout.total):
+        return wrap(output.squeeze(0), layout, 0, hidden.options)
+    if output.dim() == 2 and len(output) == layout.total:  # a mixture of experts may leave its tokens flat
+        return Tokens.of(output, (layout, hidden.options))
+    return output
+
+
+class _Filling:
+    """Fills an empty stock cache as the padded batch would, while attention goes on with the unpadded keys."""
 
     def __init__(self, cache: Any, layout: Layout) -> None:
-        self.cache, self.layout = cache, layout
+        self.cache, self.layout = cache.cache if isinstance(cache, _Filling) else cache, layout
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        padded = (pad(states.squeeze(0).transpose(0, 1), self.layout).transpose(1, 2) for states in (keys, values))
-        self.cache.update(*padded, *args, **kwargs)
+        self.cache.update(self._padded(keys), self._padded(values), *args, **kwargs)
         return keys, values
+
+    def _padded(self, states: Tensor) -> Tensor:
+        rows = states.values() if isinstance(states, NestedTensor) else states.squeeze(0)
+        return pad(rows.transpose(0, 1), self.layout).flatten(0, -4).transpose(1, 2)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cache, name)

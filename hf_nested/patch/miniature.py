@@ -20,14 +20,14 @@ MOST_PARAMETERS = 20_000_000
 _LIMITS = {
     r".*vocab.*|.*hash_buckets": VOCAB,
     r"(.*_)?(window(_size|_len)?|radius|chunk_(size|length)|block_size)|local_attention|floor_scale|.*_n_floor": WINDOW,
-    r"original_max_position_embeddings|rel_extent|.*index.*_(topk|budget)|expert_capacity": 2 * WINDOW,
+    r"original_max_position_embeddings|rel_extent|.*index.*_(topk|budget)": 2 * WINDOW,
     r"position_buckets|.*rope_head_dim|rotary_dim|.*nope_head_dim": HEAD // 2,
     r"max_.*position.*|n_positions|n_ctx|max_seq_len|context_length|model_max_length": 4 * HIDDEN,
     r"mamba_(n|num)_heads|n_mamba_heads": 2 * HEADS,
     r"(.*_)?(num_key_value_heads|kv_heads|query_groups|key_heads)|.*n_?groups?|.*expert_group|o_groups|index_num_heads": 2,
     r".*heads|n_head|.*_groups|(.*_)?(d_)?state(_size)?": HEADS,
     r".*head_?(dim|size)|dim_head|.*d_(head|kv)|kv_channels|query_pre_attn_scalar|.*rank": HEAD,
-    r".*experts_per_tok.*|moe_k|.*top_?k(_experts)?|.*shared_experts": 2,
+    r".*experts_per_tok.*|moe_k|.*top_?k(_experts)?|.*shared_experts|expert_capacity": 2,
     r".*experts|zero_expert_num": 8,
     r"mamba_d_ssm": 2 * HIDDEN,
     r".*(intermediate|ffn|feed_forward|hidden|embed|embedding|emb|bottleneck|latent|projection|proj)_(size|dim).*|"
@@ -104,7 +104,9 @@ def miniature(model_class: Any, config: Any, **changes: Any) -> Any:
     settings = shrunk(config.to_dict()) | changes
     for name in ("dtype", "quantization_config", "_name_or_path"):
         settings.pop(name, None)
+    attention = settings.pop("attn_implementation", None)
     small = type(config).from_dict(settings)
+    small._attn_implementation = attention
     with torch.device("meta"):
         parameters = sum(parameter.numel() for parameter in model_class(copy.deepcopy(small)).parameters())
     if parameters > MOST_PARAMETERS:

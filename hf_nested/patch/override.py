@@ -32,12 +32,13 @@ class Override:
         return module.__dict__.get("_hf_nested")
 
     @classmethod
-    def install(cls, module: nn.Module, linear: Callable[..., Tensor] = F.linear) -> None:
+    def install(cls, module: nn.Module, linear: Callable[..., Tensor] = F.linear) -> Any:
         if cls.of(module) is None:
             override = cls(module, linear)
             module.__dict__.update(
                 forward=override, _hf_nested=override, _replicate_for_data_parallel=override.replicate
             )
+        return cls.of(module)
 
     @staticmethod
     def remove(module: nn.Module) -> None:
@@ -70,6 +71,9 @@ class Override:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    def takes(self, name: str) -> bool:
+        return name in parameter_names(type(self.module))
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments, all by name."""

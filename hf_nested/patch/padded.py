@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache, EncoderDecoderCache
 
 from ..compat import cache_of
 from ..tensor import Layout
-from .inputs import IGNORE, TOKEN_INPUTS, TOKEN_LABELS, Inputs, tokens_of
-from .support import base_of
+from .inputs import IGNORE, STATE_OUTPUTS, TOKEN_INPUTS, TOKEN_LABELS, Inputs, tokens_of
+from .plan import Plan
 
 _KNOWN_TENSORS = {
     *TOKEN_INPUTS,
@@ -18,6 +19,7 @@ _KNOWN_TENSORS = {
     *("start_positions", "end_positions", "next_sentence_label", "mc_token_ids", "mc_labels"),
     *("logits_to_keep", "num_items_in_batch", "cache_position"),
 }
+SOURCE_INPUTS = ("encoder_hidden_states", "encoder_attention_mask")
 _POOLING_HEADS = ("SequenceClassification", "MultipleChoice", "NextSentencePrediction")
 
 
@@ -30,12 +32,33 @@ def has_token_labels(model: Any) -> bool:
     return not task_of(model).endswith(_POOLING_HEADS)
 
 
-def needs_stock_attention(inputs: Inputs, config: Any) -> str | None:
-    """What in a call, nested or padded, only the stock attention can do."""
-    if inputs.get("output_attentions") or (inputs.get("output_attentions") is None and config.output_attentions):
-        return "output_attentions is set"
-    unknown = [name for name, value in inputs.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]
-    return f"the call has {unknown[0]}" if unknown else None
+def shifts_labels(model: Any) -> bool:
+    """Whether each label is predicted from the position before it."""
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
+def is_set(name: str, inputs: Inputs, config: Any) -> bool:
+    """An option of a call, which the configuration has the default for."""
+    value = inputs.get(name)
+    return bool(getattr(config, name, False) if value is None else value)
+
+
+def unknown_tensor(inputs: Inputs, known: tuple[str, ...] = ()) -> str | None:
+    """An argument that may be laid out in any way."""
+    for name, value in inputs.items():
+        is_tensor = isinstance(value, Tensor) or (name in STATE_OUTPUTS and isinstance(value, list | tuple))
+        if is_tensor and name not in _KNOWN_TENSORS and name not in known:
+            return f"the call has {name}"
+    return None
+
+
+def layout_of(mask: Any) -> Layout | None:
+    """The layout of a mask whose padding is at the ends of its rows."""
+    if not isinstance(mask, Tensor) or mask.is_meta or mask.dim() < 2:
+        return None
+    layout = Layout.from_mask(mask.cpu().bool().flatten(0, -2))
+    # Models differ on what a row without tokens attends to, and pooling reads it.
+    return layout.regrouped(mask.shape[:-1]) if layout is not None and layout.shortest() else None
 
 
 def padded_layout(inputs: Inputs) -> Layout | None:
@@ -43,35 +66,46 @@ def padded_layout(inputs: Inputs) -> Layout | None:
     mask, tokens = inputs.get("attention_mask"), tokens_of(inputs)
     if not isinstance(mask, Tensor) or tokens is None or mask.is_meta:
         return None
-    if mask.shape != (tokens.shape if inputs.get("input_ids") is not None else tokens.shape[:-1]) or mask.dim() < 2:
+    if mask.shape != (tokens.shape if inputs.get("input_ids") is not None else tokens.shape[:-1]):
         return None
+    return layout_of(mask) if starts_here(inputs) and not (mask := mask.cpu()).all() else None
+
+
+def starts_here(inputs: Inputs) -> bool:
+    """Whether the call has no cache, or an empty one of the kind that grows."""
     cache = cache_of(inputs)
-    if cache is not None and (type(cache).__name__ != "DynamicCache" or cache.get_seq_length()):
-        return None
-    mask = mask.cpu()
-    if mask.all():
-        return None
-    layout = Layout.from_mask(mask.bool().flatten(0, -2))
-    # Models differ on what a row without tokens attends to, and pooling reads it.
-    return layout.regrouped(mask.shape[:-1]) if layout is not None and layout.shortest() else None
+    if type(cache) is EncoderDecoderCache:
+        return all(map(_is_fresh, (cache.self_attention_cache, cache.cross_attention_cache)))
+    return _is_fresh(inputs.get("cache_params") if cache is None else cache)
 
 
-def reads_padding(model: Any, inputs: Inputs, layout: Layout) -> str | None:
-    """How `model` would use a masked position of this batch, if it visibly would."""
-    base, task = base_of(model), task_of(model)
+def _is_fresh(cache: Any) -> bool:
+    if cache is None:
+        return True
+    layers = (layer for layer in getattr(cache, "layers", ()) if hasattr(layer, "get_seq_length"))
+    return type(cache) is DynamicCache and not any(layer.get_seq_length() for layer in layers)
+
+
+def why_padding_stays(plan: Plan, layout: Layout, cached: bool) -> str | None:
+    """What the probe found for padding on these sides."""
+    ends = layout.lengths if layout.starts is None else layout.starts + layout.lengths
+    left = layout.starts is not None and plan.keeps.get(("left", cached))
+    right = plan.keeps.get(("right", cached))
+    return left or (right if right and (layout.starts is None or (ends < layout.width).any()) else None)
+
+
+def reads_padding(model: Any, inputs: Inputs, layout: Layout, causal: bool) -> str | None:
+    """How `model` would use a masked position of this batch, if it visibly would. The probe has seen to the rest."""
+    task, config = task_of(model), model.config.get_text_config()
     real = inputs["attention_mask"].bool().reshape(layout.count, layout.width)
-    ids, pad = inputs.get("input_ids"), model.config.pad_token_id
+    ids, pad = inputs.get("input_ids"), getattr(config, "pad_token_id", None)
     ids = None if ids is None else ids.reshape(real.shape).to(real.device)
-    is_encoder = hasattr(base, "embeddings") or getattr(model.config, "use_bidirectional_attention", False)
 
     checks: dict[str, Any] = {}
-    if ids is not None and is_encoder:
+    if ids is not None and not causal:
         filler = ids.gather(1, real.int().argmin(1, keepdim=True))[real.sum(1).argmin()] if pad is None else pad
         checks["masked positions hold other tokens than padding"] = (~real & (ids != filler)).any()
-    pools = task.endswith(_POOLING_HEADS)
-    if getattr(base, "pooler", None) is not None or (pools and hasattr(base, "embeddings")):
-        checks["the first position is pooled, and is padding"] = layout.starts is not None
-    elif pools:  # the last token that is not the pad token, or else the last position
+    if causal and task.endswith(_POOLING_HEADS):  # the last token that is not the pad token, or else the last position
         last = real[:, -1]
         if ids is not None and pad is not None:
             columns = torch.arange(layout.width, device=real.device)
@@ -95,7 +129,7 @@ def reads_padding(model: Any, inputs: Inputs, layout: Layout) -> str | None:
             return f"{name} has another shape than the tokens"
         counted = labels.reshape(real.shape).to(real.device) != IGNORE
         reads = (counted & ~real).any()
-        if name == "labels" and model.can_generate():  # each label is predicted from the position before it
+        if name == "labels" and shifts_labels(model):
             reads = reads | (counted[:, 1:] & ~real[:, :-1]).any()
         checks[f"the loss reads padding through {name}"] = reads
     return next((reason for reason, found in checks.items() if found), None)

@@ -1,4 +1,4 @@
-"""Which models can run unpadded, and whether one still can, given what has been attached to it since."""
+"""Whether a model can still run unpadded, given what is attached to it now."""
 
 from __future__ import annotations
 
@@ -10,21 +10,13 @@ from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-MODEL_TYPES = frozenset(
-    {
-        *("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2"),
-        *("bert", "roberta", "distilbert", "modernbert"),
-    }
-)
+from .structure import own_modules
 
 # Where the hooks and the modules come from that work token by token inside these models. PEFT's hooks pick an adapter
 # for each row, and its other kinds of adapter may look along the sequence.
 _TRUSTED_HOOKS = ("accelerate.", "deepspeed.", "hf_nested.", "liger_kernel.", "torch.", "transformers.")
 _TRUSTED_MODULES = (*_TRUSTED_HOOKS, "bitsandbytes.", "peft.tuners.lora.", "peft.utils.", "torchao.")
-
-
-def is_layer(module: nn.Module) -> bool:
-    return isinstance(module, GradientCheckpointingLayer)
+_ALONG_SEQUENCE = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention, nn.modules.batchnorm._NormBase)
 
 
 def base_of(model: nn.Module) -> Any:
@@ -36,20 +28,10 @@ def has_stock_forward(model: nn.Module) -> bool:
     return type(model).forward.__module__.startswith("transformers.")
 
 
-def why_unsupported(model: Any) -> str | None:
-    """Why a model can never run unpadded."""
-    base, config = base_of(model), model.config
-    if config.model_type not in MODEL_TYPES:
-        return f"model type {config.model_type!r} is not supported"
-    if base_of(base) is not base or base.config.model_type != config.model_type:
-        return "it is made of other models"
-    if not has_stock_forward(base):
-        return f"{type(base).__name__} has its own forward"
-    if getattr(config, "chunk_size_feed_forward", 0):
-        return "chunk_size_feed_forward needs a padded length"
-    if getattr(config, "reorder_and_upcast_attn", False) and config._attn_implementation == "eager":
-        return "reorder_and_upcast_attn replaces the attention function"
-    return None
+def native_classes(model: nn.Module) -> frozenset[type]:
+    """The classes that are part of the architecture, and so for the probe to judge, although not trusted in general."""
+    classes = {type(module) for module in own_modules(model)}
+    return frozenset(cls for cls in classes if not has_stock_forward(model) or issubclass(cls, _ALONG_SEQUENCE))
 
 
 def foreign_code(model: nn.Module) -> str | None:
@@ -58,13 +40,13 @@ def foreign_code(model: nn.Module) -> str | None:
     This runs for every batch, because nothing tells a module that one of its descendants got a hook.
     """
     hooks = [*torch_module._global_forward_hooks.values(), *torch_module._global_forward_pre_hooks.values()]
+    own = model.__dict__.get("_hf_nested")
+    native, is_packed = getattr(own, "native", ()), getattr(own, "is_packed", False)
     pending: list[Any] = list(model._modules.values())
     for module in pending:
         if module is None:
             continue
         state = module.__dict__
-        if not _is_trusted_class(type(module)):
-            return f"{type(module).__name__} is not a known layer"
         if (
             state["_forward_hooks"]
             or state["_forward_pre_hooks"]
@@ -73,13 +55,22 @@ def foreign_code(model: nn.Module) -> str | None:
         ):
             for kind in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
                 hooks += state[kind].values()
+        override = state.get("_hf_nested")
         if "forward" in state:
             hooks.append(state["forward"])
-            if (previous := getattr(state.get("_hf_nested"), "previous", None)) is not None:
-                hooks.append(previous)
-        elif isinstance(module, GradientCheckpointingLayer):
+            if override is not None and override.previous is not None:
+                hooks.append(override.previous)
+        if hasattr(override, "native"):  # a patched model of its own
+            if reason := foreign_code(module):
+                return reason
+        elif (category := _category(type(module))) == "model":  # a vision tower, say, which never sees nested tensors
+            pass
+        elif category == "unknown" and type(module) not in native:
+            return f"{type(module).__name__} is not a known layer"
+        elif category == "layer" and is_packed and override is None:
             return f"a {type(module).__name__} was added after patch_model"
-        pending += state["_modules"].values()
+        else:
+            pending += state["_modules"].values()
     for hook in hooks:
         function = getattr(hook, "func", hook)  # of a partial
         if not str(getattr(function, "__module__", None)).startswith(_TRUSTED_HOOKS):
@@ -88,9 +79,9 @@ def foreign_code(model: nn.Module) -> str | None:
 
 
 @cache
-def _is_trusted_class(module_class: type[nn.Module]) -> bool:
-    if issubclass(
-        module_class, nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention | nn.modules.batchnorm._NormBase
-    ):
-        return False
-    return module_class.forward.__module__.startswith(_TRUSTED_MODULES)
+def _category(module_class: type[nn.Module]) -> str:
+    if issubclass(module_class, PreTrainedModel):
+        return "model"
+    if issubclass(module_class, _ALONG_SEQUENCE) or not module_class.forward.__module__.startswith(_TRUSTED_MODULES):
+        return "unknown"
+    return "layer" if issubclass(module_class, GradientCheckpointingLayer) else "trusted"

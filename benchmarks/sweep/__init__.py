@@ -1,0 +1,1 @@
+"""Every text architecture of transformers, patched, against stock: `python -m benchmarks.sweep`."""

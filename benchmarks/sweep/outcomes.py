@@ -1,0 +1,126 @@
+"""What the sweep finds for an architecture, and the table of all of them."""
+
+from __future__ import annotations
+
+import copy
+import signal
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import transformers
+
+from hf_nested import patch_model, patch_report
+from hf_nested.patch.trials import summary
+
+from . import checks
+from .architectures import build
+
+SECONDS = 30
+KINDS = {
+    "packed": "Attention and feed-forward unpadded",
+    "hybrid": "The same, with other mixers in groups of similar length",
+    "mixed": "Encoder and decoder differ",
+    "grouped": "Groups of similar length",
+    "alone": "One sequence at a time",
+    "untested": "Not tested: the stock model does not build from its defaults, or needs more than text",
+}
+
+
+@dataclass
+class Outcome:
+    model_type: str
+    kind: str = "untested"
+    reason: str = ""
+    work: float | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # of the checks that stock itself can run
+    faults: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        errors = " ".join(f"{name} {error:.0e}" for name, error in self.errors.items())
+        work = "" if self.work is None else f"work {self.work:.2f}"
+        notes = [self.reason, *(f"FAULT {fault}" for fault in self.faults)]
+        return f"{self.model_type:<24} {self.kind:<8} {work:<10} {errors}  {'; '.join(filter(None, notes))}"
+
+
+class _Timeout(BaseException):
+    """Not an `Exception`, which the probe would take for the model's."""
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    def interrupt(*_: Any) -> None:
+        raise _Timeout
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    signal.alarm(SECONDS)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def examine(model_type: str, class_name: str | None = None) -> Outcome:
+    outcome = Outcome(model_type)
+    try:
+        with _time_limit():
+            stock = checks.stock_run(build, model_type, class_name)
+            _compare(stock, _examples(stock), outcome)
+    except checks.StockFails as failure:
+        outcome.reason = summary(failure.__cause__ or failure)  # type: ignore[arg-type]
+    except _Timeout:
+        outcome.faults.append(f"it takes over {SECONDS} s")
+    return outcome
+
+
+def _examples(stock: Any) -> checks.Rows:
+    """Some models cannot run a sequence of one token."""
+    rows = checks.examples(stock)
+    checks.stock_run(stock, **checks.padded(stock, rows[:1]))
+    try:
+        checks.stock_run(stock, **checks.padded(stock, rows[1:2]))
+    except checks.StockFails:
+        return checks.examples(stock, tuple(length + 4 for length in checks.LENGTHS))
+    return rows
+
+
+def _compare(stock: Any, rows: checks.Rows, outcome: Outcome) -> None:
+    patched = patch_model(copy.deepcopy(stock))
+    report = patch_report(patched)
+    modes = set(report.modes.values()) or {"alone"}
+    outcome.kind = "mixed" if len(modes) > 1 else modes.pop()
+    if outcome.kind == "packed" and any("groups" in part for part in report.padded):
+        outcome.kind = "hybrid"
+    outcome.reason = "; ".join(dict.fromkeys(reason for reason in report.padded.values() if "batch ×" not in reason))
+    for name, check in checks.CHECKS.items():
+        try:
+            outcome.errors[name] = error = check(stock, patched, rows)
+        except checks.StockFails:
+            continue
+        except Exception as failure:
+            outcome.faults.append(f"{name} raises {summary(failure)}")
+        else:
+            outcome.faults += [f"{name} is wrong"] * (error > checks.TOLERANCE)
+    if "nested" in outcome.errors:
+        outcome.work = checks.work(stock, patched, rows)
+
+
+def table(outcomes: list[Outcome]) -> str:
+    """Markdown."""
+    by_kind: dict[str, list[str]] = defaultdict(list)
+    for outcome in outcomes:
+        by_kind[outcome.kind].append(outcome.model_type)
+    faults = sum(bool(outcome.faults) for outcome in outcomes)
+    largest = max(error for outcome in outcomes for error in outcome.errors.values())
+    lines = [
+        f"On transformers {transformers.__version__}, {len(outcomes) - len(by_kind['untested'])} architectures were "
+        f"tested. {faults} were wrong or raised, and the largest relative error was {largest:.0e}.",
+        "",
+        "| How it runs | Count | Model types |",
+        "|---|--:|---|",
+    ]
+    lines += [f"| {text} | {len(by_kind[kind])} | {', '.join(by_kind[kind])} |" for kind, text in KINDS.items()]
+    return "\n".join(lines)

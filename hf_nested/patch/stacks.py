@@ -1,0 +1,274 @@
+"""The patched `forward` of a stack of layers: a base model, an encoder or a decoder."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import cache_of
+from ..generation import scales_rope_by_length
+from ..tensor import Layout, NestedTensor
+from ..tensor.nested import wrap
+from ..tensor.padding import unpad
+from . import interface
+from .forwards import ModelForward, refuse_stray_nested
+from .groups import Group, Groups, by_length, singles
+from .inputs import (
+    PER_TOKEN_OUTPUTS,
+    TOKEN_INPUTS,
+    Inputs,
+    map_outputs,
+    nest,
+    nest_rows,
+    pad_token,
+    repad,
+    restarts,
+    tokens_of,
+    with_mask,
+)
+from .linears import is_worth_skipping, prepare_recomputation, skipping_padding
+from .masks import carrier_of, origins
+from .override import parameter_names
+from .padded import (
+    SOURCE_INPUTS,
+    is_set,
+    layout_of,
+    padded_layout,
+    reads_padding,
+    starts_here,
+    unknown_tensor,
+    why_padding_stays,
+)
+from .pieces import as_dense, in_groups, in_pieces, piece_bounds, piece_tokens
+from .route import calling, route
+from .sharing import dense_layout, with_shared_prefixes
+from .support import foreign_code
+
+
+class StackForward(ModelForward):
+    """Its masks become carriers and its layers pack the nested hidden states, or it runs stock on padded groups."""
+
+    mixers: tuple[str, ...] = ()  # their classes
+    is_open = False  # whether nested tensors go through some of its layers
+
+    is_packed = property(lambda self: self.plan.mode == "packed")
+    takes_nested_cache = property(lambda self: self.is_packed and not self.mixers)  # type: ignore[assignment]
+
+    def is_nested(self, inputs: Inputs) -> bool:
+        if isinstance(tokens_of(inputs), NestedTensor) or isinstance(inputs.get("encoder_hidden_states"), NestedTensor):
+            return True
+        if route.get() == "nested" and isinstance(inputs.get("attention_mask"), NestedTensor):
+            return True  # an encoder-decoder has made its decoder's tokens from the labels
+        refuse_stray_nested(inputs)
+        return False
+
+    def nested(self, inputs: Inputs) -> Any:
+        way, tokens, mask = route.get(), tokens_of(inputs), inputs.get("attention_mask")
+        if way == "unpadded":
+            return self._run(nest(inputs, tokens.nested_layout, TOKEN_INPUTS), tokens.nested_layout)
+        if cache_of(inputs) is not None:
+            raise ValueError("a stock cache holds a padded batch, so it cannot be used with nested input")
+        guide = tokens if isinstance(tokens, NestedTensor) else mask
+        layout = guide.nested_layout if isinstance(guide, NestedTensor) else Layout.uniform(*tokens.shape[:2])
+        if way == "nested":  # the masks say no more than the layouts
+            inputs = {name: value for name, value in inputs.items() if not name.endswith("attention_mask")}
+        outputs = self._as_if_alone(nest(inputs, layout, TOKEN_INPUTS), layout)
+        return outputs if way else nest_rows(outputs, layout, "router_logits")
+
+    def _as_if_alone(self, inputs: Inputs, layout: Layout) -> Any:
+        model, mask, plan = self.module, inputs.get("attention_mask"), self.current_plan()
+        if "use_cache" in parameter_names(type(model)):
+            inputs["use_cache"] = False
+        reason = (
+            self.why_stock(inputs)
+            or (None if not isinstance(mask, Tensor) or mask.all() else "the mask has holes")
+            or (
+                "its position_ids mark packed documents"
+                if mask is None and restarts(inputs.get("position_ids"))
+                else None
+            )
+        )
+        sources = None if reason else _with_nested_source(inputs)
+        if sources is None or plan.mode == "alone":
+            if reason or sources is None:
+                self.note("runs a nested batch one sequence at a time", reason or "the source's mask has holes")
+            return self._alone(inputs, layout)
+        source = sources.get("encoder_hidden_states")
+        is_dense = layout.is_dense() and (source is None or source.nested_layout.is_dense())
+        if is_dense and not isinstance(mask, dict) and len(self._pieces(inputs, layout)) == 2:
+            outputs = self._shared(sources, layout) if layout.count > 1 else None
+            self.tally.tokens += layout.total
+            return as_dense(self.stock, sources, layout) if outputs is None else outputs
+        if reason := foreign_code(model):
+            self.note("runs a nested batch one sequence at a time", reason)
+            return self._alone(inputs, layout)
+        return self._run(sources, layout)
+
+    def padded(self, inputs: Inputs) -> Any:
+        if (way := route.get()) in ("merged", "repadded"):
+            return self._repadded(inputs, way)
+        prepared = origins(inputs.get("attention_mask"))
+        plain = inputs if prepared is None else inputs | {"attention_mask": next(iter(prepared.values()))[0]}
+        if (layout := padded_layout(plain)) is not None:
+            plan = self.current_plan()
+            reason = self.why_padded(inputs, layout) or reads_padding(self.module, plain, layout, plan.causal)
+        elif (layout := self._dense_layout(plain)) is not None:
+            reason = self.why_padded(inputs, layout)
+        else:
+            return self.stock(**inputs)
+        reason = reason or foreign_code(self.module)
+        if not reason and prepared and not self.is_packed:
+            reason = "its masks come prepared"
+        if not reason and (sources := _with_nested_source(nest(plain, layout, TOKEN_INPUTS))) is not None:
+            return repad(self._run(_with_carriers(sources, prepared, layout), layout), layout)
+        self.note("keeps the padding of a batch", reason or "the source's mask has holes")
+        return self.stock(**inputs)
+
+    def _dense_layout(self, inputs: Inputs) -> Layout | None:
+        """The layout of a batch without padding that still gains: by shared prefixes, or from its source's padding."""
+        if (mask := inputs.get("encoder_attention_mask")) is None:
+            return dense_layout(self, inputs) if self.shares else None
+        own, tokens = inputs.get("attention_mask"), tokens_of(inputs)
+        if not (self.is_packed and starts_here(inputs) and tokens is not None) or mask.is_meta or mask.all():
+            return None
+        is_real = own is None or (own.shape == tokens.shape[:2] and own.all())
+        return Layout.uniform(*tokens.shape[:2]) if is_real and inputs.get("position_ids") is None else None
+
+    def _repadded(self, inputs: Inputs, way: str) -> Any:
+        """A nested batch that the code around this stack needed padded, on the right."""
+        mask, tokens = inputs.get("attention_mask"), tokens_of(inputs)
+        prepared = origins(mask)
+        plain = mask if prepared is None else next(iter(prepared.values()))[0]
+        is_plain = isinstance(plain, Tensor) and plain.shape == tokens.shape[: plain.dim()] and plain.dim() <= 3
+        layout = layout_of(plain) if is_plain else None
+        if layout is None and not is_plain:
+            layout = Layout.uniform(*tokens.shape[:2])
+        if layout is None or (mask is not None and not is_plain):
+            outputs = self.stock(**inputs)
+        elif prepared and (not self.is_packed or self.why_stock(inputs) or foreign_code(self.module)):
+            outputs = self.stock(**inputs)
+        else:
+            nested = _with_carriers(nest(inputs | {"attention_mask": plain}, layout, TOKEN_INPUTS), prepared, layout)
+            outputs = self._as_if_alone(nested, layout)
+            return outputs if way == "merged" else repad(outputs, layout)
+        if way == "merged" and layout is not None:
+            return map_outputs(
+                outputs, lambda name, x: wrap(unpad(x, layout), layout) if name in PER_TOKEN_OUTPUTS else x
+            )
+        return outputs
+
+    def why_stock(self, inputs: Inputs) -> str | None:
+        """What in a call, nested or padded, only the stock code can do."""
+        config = self.module.config
+        if not (interface.route(config) if self.is_packed else interface.is_known(interface.stock_name(config))):
+            return "it has an attention function of its own"
+        if is_set("output_attentions", inputs, config):
+            return "output_attentions is set"
+        return unknown_tensor(inputs, SOURCE_INPUTS if self.plan.crosses else ())
+
+    def why_padded(self, inputs: Inputs, layout: Layout) -> str | None:
+        """Why a padded batch must stay so."""
+        return why_padding_stays(self.current_plan(), layout, self._may_cache(inputs)) or self.why_stock(inputs)
+
+    @property
+    def shares(self) -> bool:
+        """Whether equal prefixes can be computed once."""
+        return self.is_packed and self.plan.causal and not (self.is_open or self.plan.crosses)
+
+    def _may_cache(self, inputs: Inputs) -> bool:
+        model = self.module
+        if "use_cache" in parameter_names(type(model)) and not is_set("use_cache", inputs, model.config):
+            return cache_of(inputs) is not None
+        return self.plan.caches
+
+    def _run(self, inputs: Inputs, layout: Layout) -> Any:
+        """The strongest mode, on inputs that are nested in `layout`."""
+        self.tally.tokens += layout.total
+        if not self.is_packed:
+            return self._grouped(with_mask(inputs, tokens_of(inputs)), layout)
+        self.tally.padding += layout.count * layout.width - layout.total
+        if (outputs := self._shared(inputs, layout)) is not None:
+            return outputs
+        model, tokens = self.module, tokens_of(inputs)
+        inputs = with_mask(inputs, tokens)
+        if (source := inputs.get("encoder_hidden_states")) is not None and self.takes("encoder_attention_mask"):
+            inputs = with_mask(inputs, source, "encoder_attention_mask")
+        if inputs.get("token_type_ids") is None and hasattr(getattr(model, "embeddings", None), "token_type_ids"):
+            # Stock would expand its zeros to batch x length, and embed them all.
+            inputs["token_type_ids"] = wrap(torch.zeros(layout.total, dtype=torch.long, device=tokens.device), layout)
+        bounds = self._pieces(inputs, layout)
+        outputs = in_pieces(self.stock, inputs, layout, bounds) if len(bounds) > 2 else self.stock(**inputs)
+        return nest_rows(outputs, layout, "hidden_states")
+
+    def _shared(self, inputs: Inputs, layout: Layout) -> Any:
+        return with_shared_prefixes(self, inputs, layout) if self.shares else None
+
+    def _in_cache_sized_pieces(self, inputs: Inputs) -> bool:
+        """Inference on a CPU is faster in pieces, unless the whole batch is needed at once."""
+        return tokens_of(inputs).is_cpu and not torch.is_grad_enabled() and not self._may_cache(inputs)
+
+    def _pieces(self, inputs: Inputs, layout: Layout) -> list[int]:
+        is_plain = layout.count > 1 and layout.is_simple and not self.plan.crosses and self.is_packed
+        if is_plain and self._in_cache_sized_pieces(inputs):
+            others = (x for x in inputs.values() if not isinstance(x, NestedTensor))
+            if all(x is None or isinstance(x, bool | int | float | str) for x in others):
+                return piece_bounds(layout, self._hidden_size())
+        return [0, layout.count]
+
+    def _grouped(self, inputs: Inputs, layout: Layout) -> Any:
+        model, device, source = self.module, tokens_of(inputs).device, inputs.get("encoder_hidden_states")
+        if source is not None and self.takes("encoder_attention_mask"):
+            inputs = with_mask(inputs, source, "encoder_attention_mask")
+        # Processes that share a model must call its layers equally often.
+        in_step = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if in_step or layout.starts is not None or self._may_cache(inputs) or scales_rope_by_length(model):
+            groups = Groups.whole(layout)
+        else:
+            size = self._hidden_size()
+            most_tokens = piece_tokens(size) if self._in_cache_sized_pieces(inputs) else None
+            groups = by_length(layout, size, device, most_tokens)
+        skips = self.plan.skips_rows and (not torch.is_grad_enabled() or prepare_recomputation(model))
+        self.tally.padding += layout.count * layout.width - layout.total
+
+        def run(group: Group, batch: Inputs) -> Any:
+            own, states = group.layout, batch.get("encoder_hidden_states")
+            if skips and is_worth_skipping(own) and (states is None or states.shape[1] != own.width):
+                return skipping_padding(own, self.stock, **batch)
+            self.tally.padding -= own.count * own.width - own.total
+            return self.stock(**batch)
+
+        return in_groups(run, inputs, layout, groups, pad_token(model.config))
+
+    def _alone(self, inputs: Inputs, layout: Layout) -> Any:
+        self.tally.tokens += layout.total
+        self.tally.padding += layout.count * layout.width - layout.total
+        inputs = _with_nested_source(inputs) or inputs
+        groups = singles(layout, tokens_of(inputs).device) if layout.count else Groups([], None)
+        return in_groups(lambda _, batch: calling(route, "stock", self.stock, **batch), inputs, layout, groups, 0)
+
+    def _hidden_size(self) -> int:
+        return getattr(self.module.config, "hidden_size", None) or 768
+
+
+def _with_nested_source(inputs: Inputs) -> Inputs | None:
+    """The call with its `encoder_hidden_states` nested, and without their mask. None if that has holes."""
+    source, mask = (inputs.get(name) for name in SOURCE_INPUTS)
+    if source is None:
+        return inputs
+    if not isinstance(source, NestedTensor):
+        layout = Layout.uniform(*source.shape[:2]) if mask is None else layout_of(mask)
+        if layout is None or (mask is not None and mask.shape != source.shape[:2]):
+            return None
+        source = wrap(source.flatten(0, 1) if layout.is_dense() else unpad(source, layout), layout)
+    elif mask is not None and not (mask if isinstance(mask, NestedTensor) else unpad(mask, source.nested_layout)).all():
+        return None
+    return {name: x for name, x in inputs.items() if name != "encoder_attention_mask"} | {SOURCE_INPUTS[0]: source}
+
+
+def _with_carriers(inputs: Inputs, prepared: Any, layout: Layout) -> Inputs:
+    if prepared is None:
+        return inputs
+    carriers = {name: carrier_of(allows, layout, mask.device) for name, (mask, allows) in prepared.items()}
+    return inputs | {"attention_mask": carriers.get(None, carriers)}
