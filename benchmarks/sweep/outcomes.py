@@ -6,16 +6,16 @@ import copy
 import signal
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import transformers
 
 from hf_nested import patch_model, patch_report
+from hf_nested.bench import parity
 from hf_nested.patch.trials import summary
 
-from . import checks
 from .architectures import build
 
 SECONDS = 30
@@ -67,27 +67,28 @@ def examine(model_type: str, class_name: str | None = None) -> Outcome:
     outcome = Outcome(model_type)
     try:
         with _time_limit():
-            stock = checks.stock_run(build, model_type, class_name)
+            stock = parity.stock_run(build, model_type, class_name)
             _compare(stock, _examples(stock), outcome)
-    except checks.StockFails as failure:
+    except parity.StockFails as failure:
         outcome.reason = summary(failure.__cause__ or failure)  # type: ignore[arg-type]
     except _Timeout:
         outcome.faults.append(f"it takes over {SECONDS} s")
     return outcome
 
 
-def _examples(stock: Any) -> checks.Rows:
-    """Some models cannot run a sequence of one token."""
-    rows = checks.examples(stock)
-    checks.stock_run(stock, **checks.padded(stock, rows[:1]))
-    try:
-        checks.stock_run(stock, **checks.padded(stock, rows[1:2]))
-    except checks.StockFails:
-        return checks.examples(stock, tuple(length + 4 for length in checks.LENGTHS))
-    return rows
+def _examples(stock: Any) -> parity.Rows:
+    """Some models cannot run a sequence of one token, and some have no loss on text alone."""
+    rows, longer = parity.examples(stock), parity.examples(stock, tuple(length + 4 for length in parity.LENGTHS))
+    unlabelled = [{name: x for name, x in row.items() if name != "labels"} for row in rows]
+    for candidate in (rows, longer):
+        with suppress(parity.StockFails):
+            parity.stock_run(stock, **parity.padded(stock, candidate[1:2]))
+            return candidate
+    parity.stock_run(stock, **parity.padded(stock, unlabelled[1:2]))
+    return unlabelled
 
 
-def _compare(stock: Any, rows: checks.Rows, outcome: Outcome) -> None:
+def _compare(stock: Any, rows: parity.Rows, outcome: Outcome) -> None:
     patched = patch_model(copy.deepcopy(stock))
     report = patch_report(patched)
     modes = set(report.modes.values()) or {"alone"}
@@ -95,17 +96,17 @@ def _compare(stock: Any, rows: checks.Rows, outcome: Outcome) -> None:
     if outcome.kind == "packed" and any("groups" in part for part in report.padded):
         outcome.kind = "hybrid"
     outcome.reason = "; ".join(dict.fromkeys(reason for reason in report.padded.values() if "batch ×" not in reason))
-    for name, check in checks.CHECKS.items():
+    for name, check in parity.CHECKS.items():
         try:
             outcome.errors[name] = error = check(stock, patched, rows)
-        except checks.StockFails:
+        except parity.StockFails:
             continue
         except Exception as failure:
             outcome.faults.append(f"{name} raises {summary(failure)}")
         else:
-            outcome.faults += [f"{name} is wrong"] * (error > checks.TOLERANCE)
-    if "nested" in outcome.errors:
-        outcome.work = checks.work(stock, patched, rows)
+            outcome.faults += [f"{name} is wrong"] * (error > parity.TOLERANCE)
+    if "nested" in outcome.errors and not outcome.faults:
+        outcome.work = parity.work(stock, patched, rows)
 
 
 def table(outcomes: list[Outcome]) -> str:

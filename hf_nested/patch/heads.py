@@ -97,6 +97,8 @@ class OuterForward(ModelForward):
         if cache_of(inputs) is not None:
             raise ValueError("a stock cache holds a padded batch, so it cannot be used with nested input")
         mode, is_seq2seq = self.current_plan().mode, model.config.is_encoder_decoder
+        if self.takes("use_cache"):
+            inputs = inputs | {"use_cache": False}
         if is_seq2seq:
             inputs = on_the_right(inputs)
             if is_set("output_router_logits", inputs, model.config):  # their auxiliary losses count the padding
@@ -109,10 +111,7 @@ class OuterForward(ModelForward):
         source, target = self._source(inputs), self._target(inputs)
         is_unmasked = all(inputs.get(name) is None for name in ("attention_mask", "decoder_attention_mask"))
         way: Route = "nested" if is_unmasked and inputs.get("encoder_attention_mask") is None else None
-        if is_seq2seq:
-            inputs = self._with_masks(inputs, source, target)
-        else:
-            inputs = self._nest(inputs, source.nested_layout)
+        inputs = self._with_masks(inputs, source, target) if is_seq2seq else self._nest(inputs, source.nested_layout)
         run = self._without_pad_token if self._needs_pad_token() else self.stock
         if isinstance(target, NestedTensor):
             inputs = ignore_missing_answers(inputs, target.nested_layout)
@@ -168,8 +167,6 @@ class OuterForward(ModelForward):
         for name, tokens in masked.items():
             if isinstance(tokens, NestedTensor) and not tokens.axis and self.takes(name) and inputs.get(name) is None:
                 padded[name] = _right(tokens.nested_layout).mask(tokens.device).long()
-        if self.takes("use_cache"):
-            padded["use_cache"] = False
         samples = source.nested_layout if is_audio(model) else None
         with deferring_logits(model, padded, self.linear):
             outputs = calling(clips, samples, calling, route, way, self.stock, **padded)
@@ -282,10 +279,12 @@ class OuterForward(ModelForward):
             return "its auxiliary loss counts the padding"
         if inputs.get("start_positions") is not None:
             return "the loss of an answer span reads every position"
-        if mask is not None and (layout := layout_of(mask)) is not None and inputs.get("labels") is not None:
-            if reason := reads_padding(model, {"attention_mask": mask, "labels": inputs["labels"]}, layout, False):
-                return reason
-        return unknown_tensor(inputs, _SEQ2SEQ) or foreign_code(model)
+        targets, own = {"attention_mask": mask, "labels": inputs.get("labels")}, layout_of(mask)
+        return (
+            (own and reads_padding(model, targets, own, False))
+            or unknown_tensor(inputs, _SEQ2SEQ)
+            or foreign_code(model)
+        )
 
 
 def _right(layout: Layout) -> Layout:

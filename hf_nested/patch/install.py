@@ -48,9 +48,9 @@ def patch_model(model: Model, *, strict: bool = False, share_prefixes: bool = Tr
         if isinstance(override := Override.of(module), ModelForward):
             override.share_prefixes = share_prefixes
         # Once the model is sharded, it is too late to find out.
-        if isinstance(override, StackForward) and share_prefixes and override.shares and can_run(module):
-            if not foreign_code(module):
-                without_trace(verdicts.why_not, override)
+        shares = share_prefixes and isinstance(override, StackForward) and override.shares
+        if shares and can_run(module) and not foreign_code(module):
+            without_trace(verdicts.why_not, override)
     return model
 
 

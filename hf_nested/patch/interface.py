@@ -26,7 +26,7 @@ from .masks import Carrier, Delegate, band_of, carrier_of, remember_origin
 _PREFIX = "hf_nested:"
 _STOCK_NAMES: dict[str, str] = {}
 
-# Any other tensor that attention receives may change its result. The last ones only pass through on their way elsewhere.
+# Any other tensor that attention receives may change its result. Most of these only pass through it.
 _KNOWN_TENSORS = {
     *("s_aux", "sinks", "position_bias", "scaling"),
     *("position_ids", "cache_position", "encoder_hidden_states", "num_items_in_batch", "shift_labels", "labels"),

@@ -19,8 +19,8 @@ MOST_PARAMETERS = 20_000_000
 # The first pattern that matches a setting's whole name gives the largest value that it keeps.
 _LIMITS = {
     r".*vocab.*|.*hash_buckets": VOCAB,
-    r"(.*_)?(window(_size|_len)?|radius|chunk_(size|length)|block_size)|local_attention|floor_scale|.*_n_floor": WINDOW,
-    r"original_max_position_embeddings|rel_extent|.*index.*_(topk|budget)": 2 * WINDOW,
+    r"(.*_)?(window(_size|_len)?|radius|chunk_(size|length)|block_size)|local_attention|floor_scale": WINDOW,
+    r"original_max_position_embeddings|.*_n_floor|rel_extent|.*index.*_(topk|budget)": 2 * WINDOW,
     r"position_buckets|.*rope_head_dim|rotary_dim|.*nope_head_dim": HEAD // 2,
     r"max_.*position.*|n_positions|n_ctx|max_seq_len|context_length|model_max_length": 4 * HIDDEN,
     r"mamba_(n|num)_heads|n_mamba_heads": 2 * HEADS,
@@ -31,7 +31,7 @@ _LIMITS = {
     r".*experts|zero_expert_num": 8,
     r"mamba_d_ssm": 2 * HIDDEN,
     r".*(intermediate|ffn|feed_forward|hidden|embed|embedding|emb|bottleneck|latent|projection|proj)_(size|dim).*|"
-    r"(.*_)?dim|d_(model|ff|inner|latents)|dim_ff|dff|n_(embd|inner)|lru_width|num_latents|prediction_head_size": HIDDEN,
+    r"(.*_)?dim|d_(model|ff|inner|latents)|dim_ff|dff|n_(embd|inner)|lru_width|num_latents": HIDDEN,
     r"first_k_dense_replace|num_dense_(layers|blocks)|topk_group": 1,
 }
 _DEPTH = re.compile(r"(.*_)?(num|n)_(.*_)?layers?|(.*coder|[lrx])_layers|depth|num_layers_per_stack|num_blocks")

@@ -149,7 +149,8 @@ def _for_stack(stack: Any, ceiling: Plan | None = None) -> Plan:
         trial = Trial(twin(stack), thorough=True)
         for mode in (mode for mode in STACK_MODES[:-1] if mode not in why_not):
             plan = Plan(mode, why_not, causal=trial.is_causal(), caches=trial.returns_state(), crosses=trial.crosses)
-            plan = replace(plan, skips_rows=mode == "grouped" and trial.linears_see_the_batch())
+            skips_rows = mode == "grouped" and trial.linears_see_the_batch()
+            plan = replace(plan, skips_rows=skips_rows, records=trial.has_plain_hidden_states)
             patched = _patched_stack(stack, plan)
             try:
                 error = trial.nested(patched)

@@ -145,9 +145,8 @@ class StackForward(ModelForward):
         layout = layout_of(plain) if is_plain else None
         if layout is None and not is_plain:
             layout = Layout.uniform(*tokens.shape[:2])
-        if layout is None or (mask is not None and not is_plain):
-            outputs = self.stock(**inputs)
-        elif prepared and (not self.is_packed or self.why_stock(inputs) or foreign_code(self.module)):
+        is_opaque = prepared and (not self.is_packed or self.why_stock(inputs) or foreign_code(self.module))
+        if layout is None or (mask is not None and not is_plain) or is_opaque:
             outputs = self.stock(**inputs)
         else:
             nested = _with_carriers(nest(inputs | {"attention_mask": plain}, layout, TOKEN_INPUTS), prepared, layout)
@@ -166,6 +165,8 @@ class StackForward(ModelForward):
             return "it has an attention function of its own"
         if is_set("output_attentions", inputs, config):
             return "output_attentions is set"
+        if not self.plan.records and is_set("output_hidden_states", inputs, config):
+            return "its hidden states are not all batch x length"
         return unknown_tensor(inputs, SOURCE_INPUTS if self.plan.crosses else ())
 
     def why_padded(self, inputs: Inputs, layout: Layout) -> str | None:

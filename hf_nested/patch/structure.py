@@ -43,15 +43,18 @@ def _takes_text(module: nn.Module) -> bool:
     return isinstance(module, PreTrainedModel) and ("input_ids" in names or "inputs_embeds" in names)
 
 
+def _has_head(module: nn.Module) -> bool:
+    return not {"labels", "decoder_input_ids"}.isdisjoint(parameter_names(type(module)))
+
+
 def stacks_of(model: nn.Module) -> dict[str, Any]:
     """The innermost models that take tokens and have no head, and the encoders of audio frames, by their paths."""
     stacks: dict[str, Any] = {}
     for path, module in model.named_modules():
         if is_audio(module) and hasattr(module, "feature_extractor") and hasattr(module, "encoder"):
             stacks[f"{path}.encoder".lstrip(".")] = module.encoder
-        elif _takes_text(module) and {"labels", "decoder_input_ids"}.isdisjoint(parameter_names(type(module))):
-            if not any(inner is not module and _takes_text(inner) for inner in module.modules()):
-                stacks[path] = module
+        elif _takes_text(module) and sum(map(_takes_text, module.modules())) == 1 and not _has_head(module):
+            stacks[path] = module
     return stacks
 
 

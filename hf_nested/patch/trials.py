@@ -100,7 +100,7 @@ class Trial:
 
     def _tokens(self, lengths: list[int]) -> list[Tensor]:
         """Ordinary tokens. The first sequence repeats one that no other has."""
-        vocabulary = getattr(self.embedding, "num_embeddings", None) or getattr(self.config, "vocab_size", 0)
+        vocabulary = getattr(self.embedding, "num_embeddings", None) or getattr(self.config, "vocab_size", 60)
         settings = vars(self.stock.config) | vars(self.config)
         special = [x for name, x in settings.items() if name.endswith(("token_id", "_index")) and isinstance(x, int)]
         ordinary = [token for token in range(4, min(vocabulary, 60)) if token not in special]
@@ -165,7 +165,15 @@ class Trial:
     @cached_property
     def _everything(self) -> Inputs:
         is_stack = self.thorough and "labels" not in self.names and hasattr(self.stock, "main_input_name")
-        return {"output_hidden_states": True} if is_stack else {}
+        return {"output_hidden_states": True} if is_stack and self.has_plain_hidden_states else {}
+
+    @cached_property
+    def has_plain_hidden_states(self) -> bool:
+        """Whether those of every layer are batch x length."""
+        with contextlib.suppress(Inconclusive):
+            fields = _fields(self.run_stock(**self._padded(self.rows[2:3]), output_hidden_states=True))
+            return len({x.shape[:2] for name, x in fields.items() if "hidden" in name}) <= 1
+        return False
 
     @cached_property
     def alone(self) -> list[dict[str, Tensor]]:
@@ -196,6 +204,7 @@ class Trial:
         finally:
             for hook in hooks:
                 hook.remove()
+        widths.add((len(self.rows) - 1, 1))
         return all(len(shape) < 2 or shape[0] != len(self.rows) - 1 or shape[:2] in widths for shape in shapes)
 
     # Comparisons. They return the error, and raise if it is too large.
@@ -222,13 +231,15 @@ class Trial:
 
     def _poison(self, patched: Any, batch: Inputs) -> Callable[[], None]:
         """Fill the first sequence with NaN. Returns how to undo it."""
-        name, tokens = next(iter(batch.items()))
+        tokens = next(iter(batch.values()))
         if isinstance(tokens, NestedTensor) and tokens.is_floating_point():
             tokens.values()[: tokens.nested_layout.length_list()[0]] = torch.nan
         elif self.embedding is not None:
 
             def poisoned(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-                return output.masked_fill((args[0] == self.poison).unsqueeze(-1), torch.nan) if args else output
+                if not (args and isinstance(output, Tensor)):
+                    return output
+                return output.masked_fill((args[0] == self.poison).unsqueeze(-1), torch.nan)
 
             return patched.get_input_embeddings().register_forward_hook(poisoned).remove
         return lambda: None
@@ -295,7 +306,7 @@ def _run(patched: Any, inputs: Inputs) -> Any:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+    return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
 
 
 def _fields(outputs: Any, scalars: bool = False) -> dict[str, Tensor]:

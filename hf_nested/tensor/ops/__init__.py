@@ -2,10 +2,11 @@
 
 from ..dispatch import METHODS
 from ..nested import NestedTensor
-from . import along, elementwise, indexing, joining, losses, products, reductions, runtime, shapes, tokenwise
+from . import along, complex, elementwise, indexing, joining, losses, products, reductions, runtime, shapes, tokenwise
 
 __all__ = [
     "along",
+    "complex",
     "elementwise",
     "indexing",
     "joining",

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hf_nested import NestedCollator, NestedTensor
+from ..data import NestedCollator
+from ..tensor import NestedTensor
 
 # On both sides of a miniature's windows and chunks (4) and of its thresholds (8).
 LENGTHS = (9, 1, 4, 19, 3, 5, 8)
@@ -142,7 +143,10 @@ def generation(stock: Any, patched: Any, rows: Rows) -> float:
     outputs = patched.generate(**settings)
     if not torch.equal(outputs.sequences, expected.sequences):
         return torch.inf
-    return error(torch.stack(outputs.logits), torch.stack(expected.logits))
+    new, ends = expected.sequences[:, -len(expected.logits) :], stock.generation_config.eos_token_id
+    has_ended = torch.isin(new, new.new_tensor([] if ends is None else ends)).long()
+    is_running = has_ended.cumsum(1) - has_ended == 0
+    return error(torch.stack(outputs.logits, 1)[is_running], torch.stack(expected.logits, 1)[is_running])
 
 
 CHECKS: dict[str, Callable[[Any, Any, Rows], float]] = {
