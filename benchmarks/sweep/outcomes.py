@@ -71,6 +71,8 @@ def examine(model_type: str, class_name: str | None = None) -> Outcome:
             _compare(stock, _examples(stock), outcome)
     except parity.StockFails as failure:
         outcome.reason = summary(failure.__cause__ or failure)  # type: ignore[arg-type]
+    except Exception as failure:
+        outcome.faults.append(f"patch_model raises {summary(failure)}")
     except _Timeout:
         outcome.faults.append(f"it takes over {SECONDS} s")
     return outcome

@@ -13,7 +13,7 @@ from . import interface
 from .cached import Generate
 from .cpu_matmul import Linear, LinearForward
 from .heads import OuterForward
-from .layers import ClipsForward, MixerForward, OpenForward, PackedForward
+from .layers import ClipsForward, MixerForward, OpenForward, PackedForward, SequenceForward
 from .linears import RowsForward, is_linear, restore_recomputation
 from .lm_head import HeadForward
 from .override import Override
@@ -21,7 +21,7 @@ from .plan import Plan
 from .stacks import StackForward
 from .structure import is_audio, own_modules, roles, stacks_of
 
-_FOR_ROLE = {"packed": PackedForward, "mixer": MixerForward, "open": OpenForward}
+_FOR_ROLE = {"packed": PackedForward, "mixer": MixerForward, "open": OpenForward, "single": SequenceForward}
 
 
 def own_configurations(model: nn.Module) -> None:
@@ -41,7 +41,7 @@ def apply_to_stack(stack: nn.Module, plan: Plan, linear: Linear = F.linear) -> S
     inner = list(own_modules(stack))[1:]
     for module in inner:
         Override.remove(module)
-    parts = list(roles(stack)) if plan.mode == "packed" else []
+    parts = list(roles(stack, plan.by_sequence)) if plan.mode == "packed" else []
     mixers = [module for module, role in parts if role == "mixer"]
     override.plan, override.is_open = plan, any(role != "packed" for _, role in parts)
     override.mixers = tuple(sorted({type(mixer).__name__ for mixer in mixers}))

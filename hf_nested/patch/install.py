@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -75,7 +76,7 @@ def _reprobe(override: Any) -> None:
     model, plan = override.module, override.plan
     if isinstance(override, StackForward):
         found = without_trace(confirmed, model, plan, override.linear)
-        if (found.mode, found.skips_rows) != (plan.mode, plan.skips_rows):
+        if replace(found, error=None) != replace(plan, error=None):
             apply_to_stack(model, found, override.linear)
         override.plan = found
     elif plan.error is None and can_run(model):

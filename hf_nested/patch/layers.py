@@ -13,7 +13,7 @@ from transformers import Cache, EncoderDecoderCache
 
 from ..tensor import Layout, NestedTensor
 from ..tensor.nested import wrap
-from ..tensor.ops.tokens import Tokens
+from ..tensor.ops.tokens import as_tokens
 from ..tensor.padding import pad, unpad
 from .groups import Groups, by_length
 from .linears import skipping_padding
@@ -91,6 +91,32 @@ class MixerForward(_Converting):
         return tuple(map(joined, zip(*results))) if isinstance(results[0], tuple) else joined(results)
 
 
+class SequenceForward(_Converting):
+    """Runs a stock attention module on each sequence by itself, for one that reads its mask or picks its own keys."""
+
+    def nested(self, hidden: NestedTensor, inputs: dict[str, Any], positional: int) -> Any:
+        layout, lengths = hidden.nested_layout, hidden.nested_layout.length_list()
+
+        def parts(name: str, value: Any) -> Any:
+            if isinstance(value, Carrier):
+                return [value.stock_mask(length) for length in lengths]
+            if isinstance(value, tuple) and name in _LENGTH_AXIS:
+                return zip(*(parts(name, item) for item in value))
+            if isinstance(value, NestedTensor) or (isinstance(value, Tensor) and name in _LENGTH_AXIS):
+                axis = 1 if isinstance(value, NestedTensor) else _LENGTH_AXIS[name]
+                return _packed(name, value, layout).split(lengths, axis)
+            return [value] * len(lengths)
+
+        calls = zip(*(parts(name, value) for name, value in inputs.items()))
+        results = [self.call(dict(zip(inputs, call)), positional) for call, length in zip(calls, lengths) if length]
+
+        def joined(outputs: Any) -> Any:
+            is_per_token = isinstance(outputs[0], Tensor) and outputs[0].dim() == 3  # unlike attention weights
+            return _unpacked(torch.cat(outputs, 1), hidden) if is_per_token else None
+
+        return tuple(map(joined, zip(*results))) if isinstance(results[0], tuple) else joined(results)
+
+
 class ClipsForward(Override):
     """The convolutions over raw audio, whose group norm must not see padding, take one clip at a time."""
 
@@ -154,7 +180,7 @@ def _unpacked(output: Any, hidden: NestedTensor) -> Any:
     if output.dim() > 2 and output.shape[:2] == (1, layout.total):
         return wrap(output.squeeze(0), layout, 0, hidden.options)
     if output.dim() == 2 and len(output) == layout.total:  # a mixture of experts may leave its tokens flat
-        return Tokens.of(output, (layout, hidden.options))
+        return as_tokens(output, (layout, hidden.options))
     return output
 
 

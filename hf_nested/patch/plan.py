@@ -26,6 +26,7 @@ class Plan:
     causal: bool = False
     caches: bool = False  # with `use_cache`, it returns a cache or other state
     crosses: bool = False  # it attends to `encoder_hidden_states`
+    by_sequence: bool = False  # in a packed stack, attention modules run on one sequence at a time
     records: bool = True  # with `output_hidden_states`, they are all batch x length
     skips_rows: bool = False  # every linear layer's input is recognisably batch x length
 

@@ -147,18 +147,20 @@ def _for_stack(stack: Any, ceiling: Plan | None = None) -> Plan:
     why_not = _ruled_out(stack) | (ceiling.why_not if ceiling else {})
     try:
         trial = Trial(twin(stack), thorough=True)
-        for mode in (mode for mode in STACK_MODES[:-1] if mode not in why_not):
-            plan = Plan(mode, why_not, causal=trial.is_causal(), caches=trial.returns_state(), crosses=trial.crosses)
-            skips_rows = mode == "grouped" and trial.linears_see_the_batch()
-            plan = replace(plan, skips_rows=skips_rows, records=trial.has_plain_hidden_states)
+        facts = {"causal": trial.is_causal(), "caches": trial.returns_state(), "records": trial.has_plain_hidden_states}
+        packed = Plan("packed", why_not, crosses=trial.crosses, **facts)  # type: ignore[arg-type]
+        candidates = [packed] if trial.crosses else [packed, replace(packed, by_sequence=True)]
+        for plan in [plan for plan in (*candidates, replace(packed, mode="grouped")) if plan.mode not in why_not]:
+            plan = replace(plan, skips_rows=plan.mode == "grouped" and trial.linears_see_the_batch())
             patched = _patched_stack(stack, plan)
             try:
                 error = trial.nested(patched)
                 trial.padded(patched, "right", False, "stock")  # models may act on the name of their attention
             except Differs as failure:
-                why_not[mode] = str(failure)
+                why_not.setdefault(plan.mode, str(failure))
                 continue
             keeps = _sides_kept(partial(trial.padded, patched), plan.caches) | (ceiling.keeps if ceiling else {})
+            why_not.pop(plan.mode, None)
             return replace(plan, error=error, keeps=keeps)
     except Inconclusive as failure:
         return _unprobed(str(failure))

@@ -54,7 +54,8 @@ class StackForward(ModelForward):
     is_open = False  # whether nested tensors go through some of its layers
 
     is_packed = property(lambda self: self.plan.mode == "packed")
-    takes_nested_cache = property(lambda self: self.is_packed and not self.mixers)  # type: ignore[assignment]
+    takes_carriers = property(lambda self: self.is_packed and not self.plan.by_sequence)
+    takes_nested_cache = property(lambda self: self.takes_carriers and not self.mixers)  # type: ignore[assignment]
 
     def is_nested(self, inputs: Inputs) -> bool:
         if isinstance(tokens_of(inputs), NestedTensor) or isinstance(inputs.get("encoder_hidden_states"), NestedTensor):
@@ -119,7 +120,7 @@ class StackForward(ModelForward):
         else:
             return self.stock(**inputs)
         reason = reason or foreign_code(self.module)
-        if not reason and prepared and not self.is_packed:
+        if not reason and prepared and not self.takes_carriers:
             reason = "its masks come prepared"
         if not reason and (sources := _with_nested_source(nest(plain, layout, TOKEN_INPUTS))) is not None:
             return repad(self._run(_with_carriers(sources, prepared, layout), layout), layout)
@@ -145,7 +146,7 @@ class StackForward(ModelForward):
         layout = layout_of(plain) if is_plain else None
         if layout is None and not is_plain:
             layout = Layout.uniform(*tokens.shape[:2])
-        is_opaque = prepared and (not self.is_packed or self.why_stock(inputs) or foreign_code(self.module))
+        is_opaque = prepared and (not self.takes_carriers or self.why_stock(inputs) or foreign_code(self.module))
         if layout is None or (mask is not None and not is_plain) or is_opaque:
             outputs = self.stock(**inputs)
         else:

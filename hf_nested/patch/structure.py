@@ -17,7 +17,8 @@ from .override import parameter_names
 # packed  it gets (1, tokens, hidden)
 # mixer   it mixes a sequence's tokens other than by attention, and gets batch x length
 # open    it holds a mixer or reads positions off its input's shape, so nested tensors go through its stock code
-Role = Literal["packed", "mixer", "open"]
+# single  attention that cannot be packed, and gets one sequence at a time
+Role = Literal["packed", "mixer", "open", "single"]
 
 _MIXERS = re.compile("(Mixer|LightningAttention|ShortConvolution)$")
 _CROSS_ATTENTION = re.compile("cross_?att|encoder_attn|EncDecAttention")
@@ -95,7 +96,7 @@ def reads_positions(module: nn.Module) -> bool:
     return is_attention(module) and not _names_in_forward(type(module)).isdisjoint({"arange", "compute_bias"})
 
 
-def roles(module: nn.Module, in_layer: bool = False) -> Iterator[tuple[Any, Role]]:
+def roles(module: nn.Module, by_sequence: bool, in_layer: bool = False) -> Iterator[tuple[Any, Role]]:
     """The outermost modules of a stack that are packed, its mixers, and the open layers around those."""
     for child in module.children():
         is_layer = not in_layer and _is_layer(child, module)
@@ -103,14 +104,18 @@ def roles(module: nn.Module, in_layer: bool = False) -> Iterator[tuple[Any, Role
             continue
         if is_mixer(child):
             yield child, "mixer"
-        elif any(is_mixer(inner) or reads_positions(inner) for inner in child.modules()):
-            if is_layer:
+        elif by_sequence and is_attention(child):
+            yield child, "single"
+        elif any(
+            is_mixer(inner) or (is_attention if by_sequence else reads_positions)(inner) for inner in child.modules()
+        ):
+            if is_layer or isinstance(child, GradientCheckpointingLayer):
                 yield child, "open"
-            yield from roles(child, in_layer or is_layer)
+            yield from roles(child, by_sequence, in_layer or is_layer)
         elif (in_layer or is_layer) and type(child).forward is not nn.Module.forward:
             yield child, "packed"
         else:
-            yield from roles(child, in_layer)
+            yield from roles(child, by_sequence, in_layer)
 
 
 def _is_layer(module: nn.Module, parent: nn.Module) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,8 @@ _LABELLED = (
     "ForTokenClassification",
 )
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 
 class Inconclusive(Exception):
     """The stock model does not run on the probe's input."""
@@ -45,9 +47,28 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition('. ')[0].partition(chr(10))[0][:160]}"
 
 
+def _failing_as(kind: type[Exception]) -> Callable[[F], F]:
+    """Models may raise anything, and their outputs may have any form."""
+
+    def decorate(method: F) -> F:
+        @wraps(method)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except (Differs, Inconclusive):
+                raise
+            except Exception as error:
+                raise kind(f"{'the stock model' if kind is Inconclusive else 'it'} raises {summary(error)}") from error
+
+        return cast(F, guarded)
+
+    return decorate
+
+
 class Trial:
     """Examples for `stock`, and what it makes of them. A thorough trial also looks at every layer's output."""
 
+    @_failing_as(Inconclusive)
     def __init__(self, stock: Any, thorough: bool) -> None:
         self.stock, self.config, self.thorough = stock, stock.config.get_text_config(), thorough
         self.names, self.generator = parameter_names(type(stock)), torch.Generator().manual_seed(0)
@@ -96,6 +117,8 @@ class Trial:
                 ids[-1] = config.eos_token_id
         if "MultipleChoice" in task_of(stock):
             columns["input_ids"] = [torch.stack([ids, ids.flip(0)]) for ids in columns["input_ids"]]
+        if "mc_token_ids" in self.names:
+            columns["mc_token_ids"] = [torch.tensor(n - 1, device=self.device) for n in lengths]
         return [dict(zip(columns, row)) for row in zip(*columns.values())]
 
     def _tokens(self, lengths: list[int]) -> list[Tensor]:
@@ -120,6 +143,8 @@ class Trial:
             members = [row[name] for row in rows]
             if name == "encoder_outputs":
                 return (torch.stack(members),)
+            if members[0].dim() == 0:
+                return torch.stack(members)
             return as_nested_tensor(
                 [list(x) for x in members] if name == "input_ids" and members[0].dim() > 1 else members
             )
@@ -138,6 +163,8 @@ class Trial:
                 if name != "labels" and f"{prefix}attention_mask" in self.names:
                     layout = value.nested_layout
                     batch[f"{prefix}attention_mask"] = layout.padded_to(layout.extent, own).mask(self.device).long()
+        if "mc_token_ids" in batch and side == "left":
+            batch["mc_token_ids"] = torch.full_like(batch["mc_token_ids"], batch["input_ids"].shape[-1] - 1)
         return batch
 
     def _labelled(self) -> list[Inputs]:
@@ -153,11 +180,9 @@ class Trial:
 
     # The stock results.
 
+    @_failing_as(Inconclusive)
     def run_stock(self, **inputs: Any) -> Any:
-        try:
-            outputs = self.stock(**inputs)
-        except Exception as error:
-            raise Inconclusive(f"the stock model raises {summary(error)}") from error
+        outputs = self.stock(**inputs)
         if not (fields := _fields(outputs)) or not all(x.isfinite().all() for x in fields.values()):
             raise Inconclusive("the stock model's result is not finite")
         return outputs
@@ -180,6 +205,7 @@ class Trial:
         rows = self.rows[1 : None if self.thorough else 3]
         return [_fields(self.run_stock(**self._padded([row]) | self._everything)) for row in rows]
 
+    @_failing_as(Inconclusive)
     def is_causal(self) -> bool:
         if self.crosses or "input_ids" not in self.rows[0]:
             return self.crosses
@@ -193,6 +219,7 @@ class Trial:
             return isinstance(outputs, dict) and any(name in outputs for name in STATE_OUTPUTS)
         return False
 
+    @_failing_as(Inconclusive)
     def linears_see_the_batch(self) -> bool:
         """Whether the input of a linear layer is batch x length whenever it might seem to be."""
         batch, shapes = self._padded(self.rows[1:]), set()
@@ -209,12 +236,13 @@ class Trial:
 
     # Comparisons. They return the error, and raise if it is too large.
 
+    @_failing_as(Differs)
     def nested(self, patched: Any) -> float:
         """A nested batch against each sequence alone."""
         expected, batch = self.alone, self._nested(self.rows[: len(self.alone) + 1])
         hook = self._poison(patched, batch)
         try:
-            actual = _fields(_run(patched, batch | self._everything))
+            actual = _fields(patched(**batch | self._everything))
         finally:
             hook()
         errors = []
@@ -234,7 +262,7 @@ class Trial:
         tokens = next(iter(batch.values()))
         if isinstance(tokens, NestedTensor) and tokens.is_floating_point():
             tokens.values()[: tokens.nested_layout.length_list()[0]] = torch.nan
-        elif self.embedding is not None:
+        elif isinstance(self.embedding, nn.Module):
 
             def poisoned(module: nn.Module, args: Any, output: Tensor) -> Tensor:
                 if not (args and isinstance(output, Tensor)):
@@ -244,6 +272,7 @@ class Trial:
             return patched.get_input_embeddings().register_forward_hook(poisoned).remove
         return lambda: None
 
+    @_failing_as(Differs)
     def loss(self, patched: Any) -> None:
         """A nested batch's loss, against the mean of its terms. An encoder-decoder makes its own targets."""
         rows = [{name: x for name, x in row.items() if name != "decoder_input_ids"} for row in self._labelled()]
@@ -252,15 +281,16 @@ class Trial:
                 terms = torch.stack([row["labels"].ne(IGNORE).sum() for row in rows])
                 losses = torch.stack([self.run_stock(**self._padded([row]))["loss"] for row in rows])
                 expected = (losses * terms).sum() / terms.sum()
-                self._checked("loss", _run(patched, self._nested(rows))["loss"].view(1, 1), expected.view(1, 1))
+                self._checked("loss", patched(**self._nested(rows))["loss"].view(1, 1), expected.view(1, 1))
 
+    @_failing_as(Differs)
     def padded(self, patched: Any, side: str, cached: bool, way: Any = None) -> None:
         """A padded batch against stock's results at the real positions, and the step that follows on its cache."""
         batch = self._padded(self._labelled(), side) | self._everything
         if cached and self.options:
             batch["use_cache"] = True
         expected = self.run_stock(**{name: x.clone() if isinstance(x, Tensor) else x for name, x in batch.items()})
-        outputs = calling(route, way, _run, patched, batch)
+        outputs = calling(route, way, patched, **batch)
         masks = [batch[name].bool() for name in ("decoder_attention_mask", "attention_mask") if name in batch]
         masks += [mask.flatten(0, -2) for mask in masks]
         actual = _fields(outputs, scalars=True)
@@ -296,13 +326,6 @@ class Trial:
         """How much stock's rounding alone changes a sequence, when it runs in a batch of copies."""
         outputs = _fields(self.run_stock(**self._padded(self.rows[1:2] * 5)))
         return max(self._error(_rows(x[-1]), _rows(self.alone[0][name][0])) for name, x in outputs.items())
-
-
-def _run(patched: Any, inputs: Inputs) -> Any:
-    try:
-        return patched(**inputs)
-    except Exception as error:
-        raise Differs(f"it raises {summary(error)}") from error
 
 
 def _rows(tensor: Tensor) -> Tensor:

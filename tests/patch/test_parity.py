@@ -77,6 +77,7 @@ def test_padded_batches_get_stock_results(model_type, head, side):
     pools_first = model_type in tiny.ENCODERS and (
         getattr(stock.base_model, "pooler", None) is not None or head.endswith(("SequenceClassification", "Choice"))
     )
+    pools_first = pools_first and head != "ModernBertForMultipleChoice"  # it looks for the first real token
     keeps_padding = "QuestionAnswering" in head or (side == "left" and pools_first)
     assert (int(real.sum()) in watch.rows) != keeps_padding
     assert keeps_padding or "DoubleHeads" in head or real.numel() not in watch.rows
