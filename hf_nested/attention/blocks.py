@@ -161,9 +161,10 @@ def _group(shapes: list[Shape], call_cost: float, lanes: int) -> tuple[list[list
         return (queries + keys) / 2 + _scores_cost(queries, keys, lanes)
 
     costs = [cost_of(*shape) for shape in shapes]
+    ranks = [(_widened(keys, lanes), queries) for queries, keys in shapes]
     groups: list[list[int]] = []
     queries, keys, real, padded, total = 0, 0, 0.0, 0.0, 0.0
-    for member in sorted(range(len(shapes)), key=costs.__getitem__, reverse=True):
+    for member in sorted(range(len(shapes)), key=ranks.__getitem__, reverse=True):
         queries, keys, real = max(queries, shapes[member][0]), max(keys, shapes[member][1]), real + costs[member]
         if groups and (joined := (len(groups[-1]) + 1) * cost_of(queries, keys)) - real <= call_cost:
             groups[-1].append(member)
