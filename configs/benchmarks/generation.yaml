@@ -15,13 +15,12 @@ workloads:
   - name: Chat, batch 16
     batch_size: 16
     batches: 3
-    contenders: &all
+    contenders:
       [padded, sorted, "static cache, sorted", generate_batch, nested, "nested, torch's matmul", "patched, padded input"]
 
   - name: Chat, batch 64
     batch_size: 64
-    batches: 2
-    contenders: [padded, sorted, generate_batch, nested, "nested, torch's matmul"]
+    contenders: [padded, generate_batch, nested, "nested, torch's matmul"]
 
   - name: Chat, 4 beams
     batch_size: 16

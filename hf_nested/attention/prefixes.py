@@ -5,6 +5,7 @@ In a causal model, equal tokens after an equal history have equal hidden states,
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,7 +36,7 @@ class Prefixes:
         members = [flat[start * features : end * features] for start, end in zip(starts.tolist(), ends.tolist())]
         # In lexical order, the longest prefix that a sequence shares with any earlier one is shared with the last.
         order = sorted(range(len(members)), key=[member.tobytes() for member in members].__getitem__)
-        common = np.array([0, *(_common(members[a], members[b]) // features for a, b in zip(order, order[1:]))])
+        common = np.array([0, *(_common(members[a], members[b]) // features for a, b in itertools.pairwise(order))])
         if common.sum() <= LEAST_SAVING * len(identities):
             return cls.unshared(lengths)
 

@@ -176,7 +176,7 @@ class Call:
     def _finish(self, done: Tensor, length: int) -> None:
         newly = done.cpu().numpy() & ~self.finished
         if newly.any():
-            self.ends[newly] = length
+            self.ends[newly] = np.minimum(self.ends[newly], length)
             if not (self.finished | newly).all():  # transformers may run one more step before it looks
                 self.finished |= newly
                 if self.cache is not None and self.releases:

@@ -21,7 +21,7 @@ from ..tensor import NestedTensor
 from .arrivals import Arrivals
 from .cache import NestedCache
 from .replay import replayed
-from .step import Addition, SourceStep, Step, on
+from .step import Addition, SourceStep, Step, TargetStep, on
 
 # Tokens in a chunk of a prefill. On a CPU its activations then stay in the processor's cache.
 CHUNK_TOKENS = {"cpu": 768, "other": 16_384}
@@ -93,7 +93,7 @@ class Runner:
 
         def join(name: str, parts: list[Tensor]) -> Tensor:
             rows = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).squeeze(0)
-            if name != "logits":
+            if name != "logits" and not (projects_some and len(rows) == len(wanted)):
                 return arrivals.arranged(rows[on(rows.device, prefixes.sources)] if prefixes.is_shared else rows)
             if prefixes.is_shared or len(rows) > len(wanted):
                 rows = rows.index_select(0, on(rows.device, repeats if projects_some else wanted[repeats]))
@@ -129,7 +129,7 @@ class Runner:
         before, runs = cache.counts[prefixes.sequences], prefixes.runs
         if np.ptp(before) or np.ptp(runs):
             raise ValueError("in a NestedCache, the decoder sequences of an encoder-decoder must be equally long")
-        step = Step(cache, Addition(arrivals.counts, prefixes.sources, prefixes.sequences, runs), int(before[0]))
+        step = TargetStep(cache, Addition(arrivals.counts, prefixes.sources, prefixes.sequences, runs), int(before[0]))
         hidden, sources = _source_step(encoded[0], source.get("attention_mask"), cache, prefixes)
         both = EncoderDecoderCache(step, sources)
         both.is_updated = sources.is_updated

@@ -172,6 +172,18 @@ class Step(Cache):
         return _taken(key, plan.order), _taken(value, plan.order)
 
 
+class TargetStep(Step):
+    """The decoder of an encoder-decoder. T5 sizes its relative bias by the keys, so it gets empty ones of full length."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.states = [states.transpose(1, 2).flatten(0, 1) for states in (key_states, value_states)]
+        _, heads, length, size = key_states.shape
+        return (value_states.new_empty(0, heads, self.seen + length, size),) * 2
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, *, band: Band, **options: Any) -> Tensor:
+        return super().attend(query, *self.states, band=band, **options)
+
+
 class SourceStep(Step):
     """Cross-attention. Once the sources are stored, the model reads its keys from `layers`, and gets none."""
 

@@ -1,0 +1,41 @@
+"""`hf-nested check`: whether a model is exact when it is patched."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+import transformers
+
+from .. import patch_model, patch_report
+from ..bench.contenders import twin
+from ..bench.parity import CHECKS, TOLERANCE, StockFails, examples
+
+_TITLES = {
+    "nested": "nested batch: outputs, gradients",
+    "right": "padded on the right: outputs, gradients",
+    "left": "padded on the left: outputs, gradients",
+    "generate": "generation: tokens, logits",
+}
+
+
+def check(options: argparse.Namespace) -> int:
+    """In fp32, where rounding cannot hide a fault."""
+    config = transformers.AutoConfig.from_pretrained(options.model)
+    kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    if getattr(kind, "main_input_name", "input_ids") != "input_ids":
+        raise ValueError(f"check compares models that read tokens, and {kind.__name__} reads {kind.main_input_name}")
+    stock = kind.from_pretrained(options.model, dtype=torch.float32).to(options.device)
+    patched, failed = patch_model(twin(stock)), False
+    print(f"{patch_report(patched)}\n", flush=True)
+    with torch.device(options.device):
+        for name, compare in CHECKS.items():
+            try:
+                error = compare(stock, patched, examples(stock))
+            except StockFails as reason:
+                verdict = f"skipped, as for the stock model: {str(reason).splitlines()[0]}"
+            else:
+                verdict = f"{'ok' if error <= TOLERANCE else 'MISMATCH'} (relative error {error:.0e})"
+                failed |= not error <= TOLERANCE
+            print(f"{_TITLES.get(name, name):42}{verdict}", flush=True)
+    return int(failed)
