@@ -14,7 +14,7 @@ workloads:
     fields: [prompt, completion]
     max_length: 1024
     batch_size: 8
-    batches: 4
+    batches: 3
     rounds: 3
     contenders:
       [padded, sorted, one at a time, flattened, TRL padding-free, nested, "nested, torch's matmul", "patched, padded input"]
@@ -22,12 +22,14 @@ workloads:
   - name: MiniLM paragraphs
     data: xquad_en
     fields: [context]
-    batches: 6
+    batches: 4
+    rounds: 3
 
   - name: MiniLM queries
     data: banking77
     fields: [text]
-    batches: 32
+    batches: 24
+    rounds: 3
 
   - name: MiniLM, no padding
     lengths: [[64, 32]]

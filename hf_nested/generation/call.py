@@ -17,6 +17,9 @@ from .forward import scales_rope_by_length
 from .prompts import Prompts, tokens_of
 from .rules import BlindProcessors, Criteria, Processors, Solo, are_blind
 
+# A CPU copies the stock cache of a few short sequences without padding sooner than it plans a step on a nested one.
+SMALL_ROWS, SMALL_ELEMENTS = 4, 2**18
+
 _HOOKS = (
     "_prepare_generated_length",
     "_prepare_cache_for_generation",
@@ -87,7 +90,7 @@ class Call:
     ) -> None:
         rows, cache = batch_size * self.copies, cache_of(model_kwargs)
         self.finished, self.ends = np.zeros(rows, bool), np.full(rows, config.max_length)
-        if cache is None and self.may_nest and longest <= (scales_rope_by_length(self.model) or longest):
+        if cache is None and self.may_nest and self._gains(rows, longest):
             cache = model_kwargs[CACHE] = NestedCache()
             cache.records_past = bool(config.is_assistant)
             self.releases = not self.config.return_dict_in_generate
@@ -100,6 +103,17 @@ class Call:
                 cache.batch_repeat_interleave(self.copies)
             cache.expect(rows)
             self.cache, cache.decoding = cache, Decoding(self.copies, self.finished, self._resume(cache), self.alone)
+
+    def _gains(self, rows: int, longest: int) -> bool:
+        """Whether a `NestedCache` is exact and worthwhile for sequences of up to `longest` tokens."""
+        model, mask = self.model, self.prompts.mask
+        if longest > (scales_rope_by_length(model) or longest):
+            return False
+        if self.config.return_dict_in_generate or self.copies > 1 or model.device.type != "cpu":
+            return True
+        width = model.config.get_text_config(decoder=True).hidden_size
+        is_small = rows <= SMALL_ROWS and rows * longest * width <= SMALL_ELEMENTS
+        return not (is_small and mask is not None and mask.all())
 
     def _resume(self, cache: NestedCache) -> bool:
         """If the prompts go on from what the cache holds, have transformers pass the columns with new tokens."""
