@@ -122,8 +122,10 @@ def add_linear(total: Tensor, input: Tensor, weight: Tensor, linear: Linear) -> 
     """`total += linear(input, weight)`, without a temporary where torch has a way."""
     if linear is not onednn_linear and total.dtype == input.dtype:
         total.addmm_(input, weight.T)
-    else:
-        total += linear(input, weight)
+    else:  # on a CPU, in parts that malloc can use again and that stay in the cache
+        rows = 2**21 // total.shape[1] if total.is_cpu else len(total)
+        for part, own in zip(total.split(rows), input.split(rows)):
+            part += linear(own, weight)
 
 
 class LinearForward(Override):

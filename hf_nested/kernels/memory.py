@@ -1,0 +1,22 @@
+"""Large host buffers. Touching one for the first time, 4 KiB at a time, takes several times as long as filling it."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2**21
+
+
+def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, on huge pages where Linux grants them on request, as numpy's arrays are."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if type(tensor) is Tensor and tensor.is_cpu and tensor.nbytes >= 16 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor
