@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from hf_nested import NestedTensor, nested_tensor
-from hf_nested.tensor.ops import elementwise
+from hf_nested.tensor.ops import elementwise, segments
 from tests.tensor.structures import SEQUENCES, STRUCTURES, WITH_FEATURES, Batch, assert_members, each
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:(var|std)\(\). degrees of freedom")
@@ -208,7 +208,10 @@ def _at(x, dim, key):
     pad=lambda x, d: F.pad(x, [0, 0] * (-1 - d) + [1, 2], value=5.0),
 )
 @pytest.mark.parametrize("dim", [-1, -2, -3])
-def test_along_a_dimension(function, dim):
+@pytest.mark.parametrize("small", [True, False])
+def test_along_a_dimension(function, dim, small, monkeypatch):
+    if not small:
+        monkeypatch.setattr(segments, "_SMALL", 0)
     check_everywhere(
         lambda x: function(x, dim), [name for name, (shape, _) in STRUCTURES.items() if len(shape) >= -dim]
     )
@@ -391,7 +394,9 @@ def test_large_members_and_a_nan_that_stays_in_its_member(name):
 
 
 @pytest.mark.parametrize("name", ["sum", "softmax", "std"])
-def test_second_derivatives(name):
+def test_second_derivatives(name, monkeypatch):
+    monkeypatch.setattr(segments, "_SMALL", 0)
+
     def function(values):
         result = getattr(NestedTensor.from_values(values, [2, 3]), name)(1)
         return result.values() if isinstance(result, NestedTensor) else result.square()

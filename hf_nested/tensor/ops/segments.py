@@ -13,7 +13,7 @@ from ..buckets import Buckets
 from ..layout import CPU, Layout, per_layout
 from ..padding import pad, unpad
 
-_SMALL = 2**12  # elements, below which a simple kernel beats a fast one that takes longer to set up
+_SMALL = 2**13  # elements, with the padding
 _CACHED = 2**18  # elements that stay in a core's cache
 
 
@@ -32,8 +32,17 @@ def spread(results: Tensor, layout: Layout) -> Tensor:
     return results.index_select(0, layout.owners(results.device))
 
 
+def _is_small(rows: Tensor, layout: Layout) -> bool:
+    """Whether padding costs less than the index maps and threads of a segmented kernel."""
+    if not layout.is_simple or layout.is_traced or not rows.is_cpu:
+        return False
+    return rows.numel() * layout.count * layout.width < _SMALL * layout.total
+
+
 def total(rows: Tensor, layout: Layout) -> Tensor:
     rows = widened(rows) if rows.is_floating_point() or rows.is_complex() else rows.long()
+    if _is_small(rows, layout):
+        return pad(rows, layout).sum(1)
     if rows.is_floating_point() and not layout.is_traced:
         return _Sum.apply(rows, layout) if rows.requires_grad and torch.is_grad_enabled() else _sum(rows, layout)
     return rows.new_zeros(layout.count, *rows.shape[1:]).index_add_(0, layout.owners(rows.device), rows)
@@ -44,9 +53,6 @@ def _sum(rows: Tensor, layout: Layout) -> Tensor:
     features = math.prod(rows.shape[1:])
     if not features or not layout.total:
         return rows.new_zeros(layout.count, *rows.shape[1:])
-    if rows.is_cpu and rows.numel() <= _SMALL:
-        owners = column(layout.owners(CPU), rows).expand_as(rows)
-        return rows.new_zeros(layout.count, *rows.shape[1:]).scatter_add_(0, owners, rows)
     table = rows.detach().reshape(-1, features).contiguous()
     index, offsets = _every_row(layout, rows.device), layout.offsets(rows.device)
     sums = F.embedding_bag(index, table, offsets, mode="sum", include_last_offset=True)
@@ -96,6 +102,8 @@ def softmax(rows: Tensor, layout: Layout) -> Tensor:
         weights = shifted(rows, layout)[0].exp()
         return weights / spread(total(weights, layout), layout)
     rows = widened(rows)
+    if _is_small(rows, layout):
+        return unpad(pad(rows, layout, 0, -math.inf).softmax(1), layout)
     return _Softmax.apply(rows, layout) if rows.requires_grad and torch.is_grad_enabled() else _softmax(rows, layout)
 
 
