@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_nested import NestedTensor, as_nested_tensor
-
 from hf_nested.bench.measure import median_seconds
 
 OURS, JAGGED, STRIDED, DANLING, PLAIN = "hf_nested", "torch jagged", "torch strided", "DanLing", "plain torch"

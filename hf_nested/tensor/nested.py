@@ -336,7 +336,7 @@ class NestedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Only torch's C++ gets here: autograd, when it copies, aliases or adds wrappers."""
+        """Only torch's C++ gets here: autograd, when it copies, aliases or adds wrappers, and scatter."""
         first, name = args[0], func.overloadpacket.__name__
         if name in ("detach", "alias") or (name == "view" and tuple(args[1]) == first._shape):
             return first.with_values(first._buffer.detach())
@@ -346,6 +346,11 @@ class NestedTensor(Tensor):
             nested = first if isinstance(first, NestedTensor) else args[1]
             terms = (_rows_of(term, nested.nested_layout, nested.axis) for term in args[:2])
             return nested.with_values(func(*terms, **(kwargs or {})))
+        if name in ("split", "split_with_sizes", "slice"):
+            raise NotImplementedError(
+                "nn.DataParallel, which Trainer picks on a machine with several GPUs, cannot split a nested batch. "
+                "Start one process for each GPU with `accelerate launch` or `torchrun`, or pass padded batches."
+            )
         raise unsupported(name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -79,6 +79,12 @@ def test_a_marked_tensor_looks_like_a_batch_member():
     assert type(copy.deepcopy(marked)) is type(torch.load(io.BytesIO(saved(marked)))) is type(marked + 1) is PNTensor
 
 
+def test_data_parallel_is_refused_with_the_way_round():
+    nested = nested_tensor([[1, 2], [3]])
+    with pytest.raises(NotImplementedError, match="accelerate launch"), torch._C.DisableTorchFunctionSubclass():
+        torch.chunk(nested, 2)  # as scatter's C++ calls it
+
+
 def test_shared_memory():
     nested = nested_tensor([[1, 2], [3]])
     assert not nested.is_shared() and nested.share_memory_() is nested and nested.is_shared()
