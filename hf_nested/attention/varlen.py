@@ -13,6 +13,7 @@ from ..tensor.dispatch import Function, implements, mismatch, unsupported
 from ..tensor.factories import collect
 from ..tensor.nested import wrap
 from ..tensor.ops.common import members_of
+from ..tensor.padding import pad, unpad
 from .call import CAUSAL, FULL, Backend, Band, Call
 from .dense import bias_dtype
 from .flash import InstalledFlashAttn, TorchEfficient, TorchFlash
@@ -131,19 +132,33 @@ def _nested_attention(
             return collect(results, first, dense=True)
         return query.with_values(torch.cat(results, -2))
 
-    band = CAUSAL if is_causal else FULL
-    output = varlen_attention(q, k, v, queries, keys, band=band, scale=scale, dropout=dropout_p)
+    if queries.is_traced or keys.is_traced:
+        output = _padded_attention(q, k, v, queries, keys, is_causal, scale=scale, dropout_p=dropout_p)
+    else:
+        band = CAUSAL if is_causal else FULL
+        output = varlen_attention(q, k, v, queries, keys, band=band, scale=scale, dropout=dropout_p)
     if not isinstance(query, NestedTensor):
         output = output.unflatten(0, (queries.count, queries.width)).transpose(1, 2)
         return output if query.dim() == 4 else output[:, 0]
     return wrap(output.transpose(0, 1) if query.dim() == 4 else output[:, 0], queries, query.axis, query.options)
 
 
+def _padded_attention(
+    q: Tensor, k: Tensor, v: Tensor, queries: Layout, keys: Layout, causal: bool, **options: Any
+) -> Tensor:
+    """A compiled graph cannot choose kernels by the lengths, so there attention is dense and masked."""
+    queries, keys = queries.replace(starts=None), keys.replace(starts=None)
+    q, k, v = (pad(rows, layout).transpose(1, 2) for rows, layout in ((q, queries), (k, keys), (v, keys)))
+    mask = None if causal else keys.mask(q.device)[:, None, None]
+    output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True, **options)
+    return unpad(output.transpose(1, 2), queries)
+
+
 def _sequences(tensor: Tensor) -> tuple[Tensor, Layout]:
     """(tokens, heads, size) and their layout."""
     heads = tensor if tensor.dim() == 4 else tensor.unsqueeze(1)
     if not isinstance(heads, NestedTensor):
-        return heads.transpose(1, 2).flatten(0, 1), Layout.uniform(len(heads), heads.shape[2])
+        return heads.transpose(1, 2).flatten(0, 1), Layout.uniform(heads.shape[0], heads.shape[2])
     if heads.axis != 1:
         raise unsupported("scaled_dot_product_attention", "unless the ragged dimension is the last but one")
     return heads.values().transpose(0, 1), heads.nested_layout

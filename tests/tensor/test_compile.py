@@ -76,6 +76,12 @@ def test_other_structures(structure):
     check(lambda x: (F.linear(x, WEIGHT).tanh(), x.tensor.cos()), structure)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("structure", ["left padded", "empty members", "heads"])
+def test_attention(structure, causal):
+    check(lambda x: F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=causal), structure)
+
+
 def test_inductor():
     check(lambda x: (x * x.softmax(1)).sum(1), backend="inductor")
 
