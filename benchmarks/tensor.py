@@ -165,10 +165,10 @@ class Batch:
         pads[PLAIN] = partial(pad_sequence, self.members, batch_first=True)
         unpads = self.on_unused(lambda library, x: library.unpad(x, padded))
         for name, jobs, expected in (("pad", pads, padded), ("unpad", unpads, self.values)):
-            # Either reads every real element and writes its whole output. This copy moves as many bytes.
+            # Either reads every real element and writes its whole output. This copy moves as many bytes, in place.
             source = self.values.new_ones((self.values.numel() + expected.numel()) // 2)
             row = self._ranked(name, jobs, expected, COLUMNS[1:])
-            copy = self.time({"copy": source.clone}, self.size.repeats)["copy"]
+            copy = self.time({"copy": partial(source.clone().copy_, source)}, self.size.repeats)["copy"]
             yield Row(name, self.size, row.seconds, f"{row.verdict}, {copy / row.seconds[OURS]:.0%} of copy bandwidth")
 
     def _ranked(self, name: str, jobs: dict[str, Any], expected: Tensor, rivals: tuple[str, ...]) -> Row:

@@ -15,10 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.memory import large_output
 from .layout import CPU, Layout, is_recording
 
 Device = torch.device | str | None
 _MANY = 32  # members
+_SMALL = 2**16  # elements of two members, above which the cost of setting up each copy no longer shows
 
 
 def is_member(data: Any) -> bool:
@@ -131,12 +133,15 @@ def _joined_sequences(members: list[Tensor]) -> tuple[Tensor, np.ndarray] | None
     if members[-1].shape[1:] != features or 0 in features or len(set(map(attrgetter("dtype"), members))) > 1:
         return None
     try:
-        if len(members) >= _MANY and first.is_cpu and first.dim() and _are_plain_data(members):
+        is_small = first.numel() + members[-1].numel() < _SMALL
+        if len(members) >= _MANY and is_small and first.is_cpu and first.dim() and _are_plain_data(members):
             return _copied(members, features)
-        values = torch.cat(members)
+        sizes = list(map(Tensor.numel, members))
+        large = large_output(first, (sum(sizes) // math.prod(features), *features))
+        values = torch.cat(members, out=None if large is None or any(x.requires_grad for x in members) else large)
     except RuntimeError:
         return None
-    lengths = np.fromiter(map(Tensor.numel, members), np.int64, len(members)) // math.prod(features)
+    lengths = np.array(sizes, np.int64) // math.prod(features)
     # torch.cat lets an empty vector pass among members of any rank.
     one_rank = lengths.all() or len(set(map(Tensor.dim, members))) == 1
     return (values, lengths) if one_rank else None

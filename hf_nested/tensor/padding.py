@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
 
 from .. import kernels
+from ..kernels.memory import large_output
 from .layout import Layout
 
 
@@ -26,7 +28,8 @@ def pad(values: Tensor, layout: Layout, axis: int = 0, fill: float = 0) -> Tenso
     if kernels.supports(values, layout.ragged_rank):
         rows = values.reshape(layout.total, math.prod(features))
         return kernels.pad(rows, *_kernel_arguments(layout, values), layout.extent, fill).view(shape)
-    padded = values.new_full((layout.count * math.prod(layout.extent), *features), fill)
+    flat = (layout.count * math.prod(layout.extent), *features)
+    padded = values.new_full(flat, fill) if (large := large_output(values, flat)) is None else large.fill_(fill)
     return padded.index_copy_(0, layout.slots(values.device), values).view(*shape)
 
 
@@ -41,7 +44,8 @@ def unpad(padded: Tensor, layout: Layout, axis: int = 0) -> Tensor:
         if layout.outer is None and kernels.supports(padded, span):
             rows = padded.view(*grid, math.prod(features))
             return kernels.unpad(rows, *_kernel_arguments(layout, padded), layout.total).view(layout.total, *features)
-        return padded.flatten(0, depth + span - 1).index_select(0, layout.slots(padded.device))
+        rows, large = padded.flatten(0, depth + span - 1), large_output(padded, (layout.total, *features))
+        return torch.index_select(rows, 0, layout.slots(padded.device), out=large)
     varying = [index for index, size in zip(layout.coordinates(padded.device), grid) if size != 1]
     padded = padded[tuple(0 if size == 1 else slice(None) for size in grid)]
     if not varying:
