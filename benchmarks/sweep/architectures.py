@@ -20,15 +20,18 @@ TASKS = (
 # Where the default configuration does not build, or leaves out a kind of layer that checkpoints have.
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 8}
+_INDEXER |= {"indexer_compress_ratio": 4}
 SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **{name: {"sliding_window": 4} for name in ("mixtral", "phi3", "phimoe", "starcoder2")},
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3"), _WINDOWED),
-    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), _INDEXER | {"indexer_compress_ratio": 4}),
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "blt": {"use_cache": False},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "esm": {"vocab_size": 128, "pad_token_id": 1, "mask_token_id": 2, "position_embedding_type": "rotary"},
@@ -67,6 +70,6 @@ def build(model_type: str, class_name: str | None = None) -> Any:
     model_class = getattr(transformers, class_name or architectures()[model_type])
     config = AutoConfig.for_model(model_type, **SETTINGS.get(model_type, {}))
     if not isinstance(config, model_class.config_class):
-        config = config.get_text_config()
+        config = config.get_text_config(decoder=True)
     torch.manual_seed(0)
     return miniature(model_class, config, **SIZES.get(model_type, {}))

@@ -68,7 +68,8 @@ def examine(model_type: str, class_name: str | None = None) -> Outcome:
     try:
         with _time_limit():
             stock = parity.stock_run(build, model_type, class_name)
-            _compare(stock, _examples(stock), outcome)
+            twin = copy.deepcopy(stock)
+            _compare(stock, twin, _examples(stock), outcome)
     except parity.StockFails as failure:
         outcome.reason = summary(failure.__cause__ or failure)  # type: ignore[arg-type]
     except Exception as failure:
@@ -90,8 +91,8 @@ def _examples(stock: Any) -> parity.Rows:
     return unlabelled
 
 
-def _compare(stock: Any, rows: parity.Rows, outcome: Outcome) -> None:
-    patched = patch_model(copy.deepcopy(stock))
+def _compare(stock: Any, twin: Any, rows: parity.Rows, outcome: Outcome) -> None:
+    patched = patch_model(twin)
     report = patch_report(patched)
     modes = set(report.modes.values()) or {"alone"}
     outcome.kind = "mixed" if len(modes) > 1 else modes.pop()

@@ -89,7 +89,7 @@ def _compare(stock: Any, patched: Any, ours: list[Tensor], theirs: list[Tensor])
     objectives = [sum(x.mean() if x.dim() == 0 else x.tanh().mean() for x in each) for each in (ours, theirs)]
     try:
         expected = _gradient(stock, objectives[1])  # type: ignore[arg-type]
-    except RuntimeError:  # stock has no backward pass in eval mode
+    except (AssertionError, RuntimeError):  # stock has no backward pass in eval mode
         return max(errors)
     return max(*errors, error(_gradient(patched, objectives[0]), expected))  # type: ignore[arg-type]
 
@@ -149,8 +149,15 @@ def generation(stock: Any, patched: Any, rows: Rows) -> float:
     return error(torch.stack(outputs.logits, 1)[is_running], torch.stack(expected.logits, 1)[is_running])
 
 
+def _first_tokens(rows: Rows) -> Rows:
+    """A length of one is easily taken for a dimension that broadcasts. An encoder-decoder's sources stay as they are."""
+    name = "decoder_input_ids" if "decoder_input_ids" in rows[0] else "input_ids"
+    return [{"input_ids": row["input_ids"], name: row[name][:1]} for row in rows[:3]]
+
+
 CHECKS: dict[str, Callable[[Any, Any, Rows], float]] = {
     "nested": nested_batch,
+    "single tokens": lambda stock, patched, rows: nested_batch(stock, patched, _first_tokens(rows)),
     "right": partial(padded_batch, side="right"),
     "left": partial(padded_batch, side="left"),
     "generate": generation,

@@ -38,16 +38,15 @@ def _configurations(modules: Any) -> list[Any]:
 
 def apply_to_stack(stack: nn.Module, plan: Plan, linear: Linear = F.linear) -> StackForward:
     override = StackForward.install(stack, linear)
-    inner = list(own_modules(stack))[1:]
+    inner, took_carriers = list(own_modules(stack))[1:], override.takes_carriers
     for module in inner:
         Override.remove(module)
     parts = list(roles(stack, plan.by_sequence)) if plan.mode == "packed" else []
     mixers = [module for module, role in parts if role == "mixer"]
     override.plan, override.is_open = plan, any(role != "packed" for _, role in parts)
     override.mixers = tuple(sorted({type(mixer).__name__ for mixer in mixers}))
-    if plan.mode == "packed":
-        for config in _configurations([stack, *inner]):
-            interface.route(config)
+    for config in _configurations([stack, *inner]) if override.takes_carriers or took_carriers else ():
+        (interface.route if override.takes_carriers else interface.restore)(config)
 
     for module, role in parts:
         (RowsForward if is_linear(module) else _FOR_ROLE[role]).install(module, linear)

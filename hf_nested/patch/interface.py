@@ -75,8 +75,7 @@ def _register(stock: str) -> str:
 def _mask(stock: str, *, attention_mask: Any = None, **kwargs: Any) -> Any:
     allows = kwargs.get("mask_function", masking_utils.causal_mask_function)
     if isinstance(attention_mask, NestedTensor):
-        carrier = carrier_of(allows, attention_mask.nested_layout, attention_mask.device)
-        return replace(carrier, maker=partial(masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[stock], **kwargs))
+        return carrier_of(allows, attention_mask.nested_layout, attention_mask.device)
     if isinstance(attention_mask, DelegatingMask):
         if (band := band_of(allows)) is None:
             raise NotImplementedError("this model's attention mask is not a band")

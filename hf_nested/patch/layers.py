@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -73,20 +75,22 @@ class MixerForward(_Converting):
         # A stock cache gets the state that the padded batch would have left.
         caches = {name: value.cache for name, value in inputs.items() if isinstance(value, _Filling)}
         size = hidden.shape[-2 if axis else -1]
-        groups = Groups.whole(layout) if caches else by_length(layout, size, hidden.device, None)
+        is_whole = bool(caches or inputs.get("use_cache"))
+        groups = Groups.whole(layout) if is_whole else by_length(layout, size, hidden.device, None)
         results = []
         for group in groups.each:
             block = inputs | caches
             for name, value in inputs.items():
                 if name.endswith("mask"):
-                    block[name] = group.layout.mask(hidden.device).long() if caches else None
+                    block[name] = group.layout.mask(hidden.device).long() if is_whole else None
                 elif isinstance(value, NestedTensor):
                     block[name] = group.padded(value.values(), value.axis)
             run = partial(self.call, block, positional)
-            results.append(run() if caches else skipping_padding(group.layout, run))
+            results.append(run() if is_whole else skipping_padding(group.layout, run))
 
         def joined(parts: Any) -> Any:
-            return None if parts[0] is None else wrap(groups.join(parts, axis), layout, axis, hidden.options)
+            is_per_token = isinstance(parts[0], Tensor) and parts[0].dim() == hidden.dim() - hidden.batch_rank + 1
+            return wrap(groups.join(parts, axis), layout, axis, hidden.options) if is_per_token else None
 
         return tuple(map(joined, zip(*results))) if isinstance(results[0], tuple) else joined(results)
 
@@ -96,25 +100,36 @@ class SequenceForward(_Converting):
 
     def nested(self, hidden: NestedTensor, inputs: dict[str, Any], positional: int) -> Any:
         layout, lengths = hidden.nested_layout, hidden.nested_layout.length_list()
+        calls = zip(*(_for_each_sequence(name, value, layout) for name, value in inputs.items()))
+        results = [self.call(dict(zip(inputs, call)), positional) if n else () for call, n in zip(calls, lengths)]
+        # The other outputs, such as the keys that it picked, are of use only to the next layer's attention.
+        first, *others = zip_longest(*results)
+        return _unpacked(torch.cat([x for x in first if x is not None], 1), hidden), *map(_PerSequence, others)
 
-        def parts(name: str, value: Any) -> Any:
-            if isinstance(value, Carrier):
-                return [value.stock_mask(length) for length in lengths]
-            if isinstance(value, tuple) and name in _LENGTH_AXIS:
-                return zip(*(parts(name, item) for item in value))
-            if isinstance(value, NestedTensor) or (isinstance(value, Tensor) and name in _LENGTH_AXIS):
-                axis = 1 if isinstance(value, NestedTensor) else _LENGTH_AXIS[name]
-                return _packed(name, value, layout).split(lengths, axis)
-            return [value] * len(lengths)
 
-        calls = zip(*(parts(name, value) for name, value in inputs.items()))
-        results = [self.call(dict(zip(inputs, call)), positional) for call, length in zip(calls, lengths) if length]
+class _PerSequence(list[Any]):
+    pass
 
-        def joined(outputs: Any) -> Any:
-            is_per_token = isinstance(outputs[0], Tensor) and outputs[0].dim() == 3  # unlike attention weights
-            return _unpacked(torch.cat(outputs, 1), hidden) if is_per_token else None
 
-        return tuple(map(joined, zip(*results))) if isinstance(results[0], tuple) else joined(results)
+def _for_each_sequence(name: str, value: Any, layout: Layout) -> Iterable[Any]:
+    lengths = layout.length_list()
+    if isinstance(value, _PerSequence):
+        return value
+    if isinstance(value, tuple | dict) and name in _LENGTH_AXIS:
+        items = zip(
+            *(_for_each_sequence(name, x, layout) for x in (value.values() if isinstance(value, dict) else value))
+        )
+        return [dict(zip(value, each)) for each in items] if isinstance(value, dict) else items
+    if isinstance(value, NestedTensor) or (isinstance(value, Tensor) and name in _LENGTH_AXIS):
+        return _packed(name, value, layout).split(lengths, 1 if isinstance(value, NestedTensor) else _LENGTH_AXIS[name])
+    if isinstance(value, Tensor) and name == "relative_distance":
+        return [value[:length, :length] for length in lengths]
+    if not (isinstance(value, Tensor) and name.endswith("mask")):
+        return [value] * len(lengths)
+    starts = [0] * len(lengths) if layout.starts is None else layout.starts.tolist()
+    extra, rows = value.shape[-1] - layout.width, value.expand(len(lengths), *value.shape[1:]).split(1)
+    columns = [row[..., start : start + n + extra] for row, start, n in zip(rows, starts, lengths)]
+    return [x if x.dim() == 2 else x[..., start : start + n, :] for x, start, n in zip(columns, starts, lengths)]
 
 
 class ClipsForward(Override):

@@ -44,9 +44,12 @@ class RowsForward(LinearForward):
         if isinstance(input, NestedTensor) and input.dim() > input.ragged_span.stop:
             return input.with_values(self._product(input.values()))
         layout = None if torch.compiler.is_compiling() else _block.get()
-        if layout is None or input.dim() < 3 or input.shape[:2] != (layout.count, layout.width):
-            return self._product(input)
-        return pad(self._product(unpad(input, layout)), layout)
+        if layout is not None and input.dim() > 2:
+            if input.shape[:2] == (layout.count, layout.width):
+                return pad(self._product(unpad(input, layout)), layout)
+            if input.shape[:2] == (layout.width, layout.count):
+                return pad(self._product(unpad(input.transpose(0, 1), layout)), layout).transpose(0, 1).contiguous()
+        return self._product(input)
 
     def _product(self, input: Tensor) -> Tensor:
         is_plain = self.previous is None and type(self.module) in (nn.Linear, Conv1D)

@@ -27,13 +27,6 @@ class Carrier:
     band: Band = FULL
     queries: Layout | None = None  # in cross-attention
     pattern: Tensor | None = None  # (sequences, width, width), where no band describes the mask
-    maker: Callable[..., Any] | None = None  # stock's mask function, with the model's arguments
-
-    def stock_mask(self, length: int) -> Any:
-        """What stock would give the layers for one sequence."""
-        if self.maker is None or self.pattern is not None:
-            raise NotImplementedError("this attention mask differs between sequences")
-        return self.maker(batch_size=1, q_length=length, kv_length=length, attention_mask=None)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         if self.pattern is None:

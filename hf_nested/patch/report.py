@@ -151,7 +151,7 @@ def _why_no_nested_cache(override: Any) -> str | None:
 def _backend(override: StackForward) -> str:
     config, place = override.module.config, place_of(override.module)
     stock = interface.stock_name(config)
-    if not override.is_packed or place is None or not interface.is_known(stock):
+    if not override.takes_carriers or place is None or not interface.is_known(stock):
         return f"stock ({stock})"
     heads = getattr(config, "num_attention_heads", None)
     if not isinstance(heads, int):

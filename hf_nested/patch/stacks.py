@@ -62,7 +62,8 @@ class StackForward(ModelForward):
             return True
         if route.get() == "nested" and isinstance(inputs.get("attention_mask"), NestedTensor):
             return True  # an encoder-decoder has made its decoder's tokens from the labels
-        refuse_stray_nested(inputs)
+        if route.get() != "merged":
+            refuse_stray_nested(inputs)
         return False
 
     def nested(self, inputs: Inputs) -> Any:
@@ -84,6 +85,11 @@ class StackForward(ModelForward):
             inputs["use_cache"] = False
         reason = (
             self.why_stock(inputs)
+            or (
+                "a mixer cannot tell one token from the batch"
+                if self.mixers and plan.crosses and layout.width == 1
+                else None
+            )
             or (None if not isinstance(mask, Tensor) or mask.all() else "the mask has holes")
             or (
                 "its position_ids mark packed documents"
@@ -132,7 +138,7 @@ class StackForward(ModelForward):
         if (mask := inputs.get("encoder_attention_mask")) is None:
             return dense_layout(self, inputs) if self.shares else None
         own, tokens = inputs.get("attention_mask"), tokens_of(inputs)
-        if not (self.is_packed and starts_here(inputs) and tokens is not None) or mask.is_meta or mask.all():
+        if not (self.takes_nested_cache and starts_here(inputs) and tokens is not None) or mask.is_meta or mask.all():
             return None
         is_real = own is None or (own.shape == tokens.shape[:2] and own.all())
         return Layout.uniform(*tokens.shape[:2]) if is_real and inputs.get("position_ids") is None else None
@@ -162,7 +168,7 @@ class StackForward(ModelForward):
     def why_stock(self, inputs: Inputs) -> str | None:
         """What in a call, nested or padded, only the stock code can do."""
         config = self.module.config
-        if not (interface.route(config) if self.is_packed else interface.is_known(interface.stock_name(config))):
+        if not (interface.route(config) if self.takes_carriers else interface.is_known(interface.stock_name(config))):
             return "it has an attention function of its own"
         if is_set("output_attentions", inputs, config):
             return "output_attentions is set"
@@ -195,6 +201,8 @@ class StackForward(ModelForward):
             return outputs
         model, tokens = self.module, tokens_of(inputs)
         inputs = with_mask(inputs, tokens)
+        if self.plan.by_sequence:  # each sequence takes its part of the stock masks
+            inputs["attention_mask"] = layout.mask(tokens.device).long()
         if (source := inputs.get("encoder_hidden_states")) is not None and self.takes("encoder_attention_mask"):
             inputs = with_mask(inputs, source, "encoder_attention_mask")
         if inputs.get("token_type_ids") is None and hasattr(getattr(model, "embeddings", None), "token_type_ids"):
@@ -212,7 +220,7 @@ class StackForward(ModelForward):
         return tokens_of(inputs).is_cpu and not torch.is_grad_enabled() and not self._may_cache(inputs)
 
     def _pieces(self, inputs: Inputs, layout: Layout) -> list[int]:
-        is_plain = layout.count > 1 and layout.is_simple and not self.plan.crosses and self.is_packed
+        is_plain = layout.count > 1 and layout.is_simple and not self.plan.crosses and self.takes_carriers
         if is_plain and self._in_cache_sized_pieces(inputs):
             others = (x for x in inputs.values() if not isinstance(x, NestedTensor))
             if all(x is None or isinstance(x, bool | int | float | str) for x in others):

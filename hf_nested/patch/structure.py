@@ -21,7 +21,7 @@ from .override import parameter_names
 Role = Literal["packed", "mixer", "open", "single"]
 
 _MIXERS = re.compile("(Mixer|LightningAttention|ShortConvolution)$")
-_CROSS_ATTENTION = re.compile("cross_?att|encoder_attn|EncDecAttention")
+_CROSS_ATTENTION = re.compile("cross_?att|encoder_attn|EncDecAttention|MergedAttention")
 
 
 def outermost_models(module: Any) -> list[Any]:
@@ -69,7 +69,7 @@ def own_modules(module: nn.Module) -> Iterator[Any]:
 
 def has_cross_attention(stack: nn.Module) -> bool:
     takes_source = "encoder_hidden_states" in parameter_names(type(stack))
-    return takes_source and any(_CROSS_ATTENTION.search(path) for path, _ in stack.named_modules())
+    return takes_source and any(_CROSS_ATTENTION.search(path + type(x).__name__) for path, x in stack.named_modules())
 
 
 @cache

@@ -232,7 +232,8 @@ class Trial:
             for hook in hooks:
                 hook.remove()
         widths.add((len(self.rows) - 1, 1))
-        return all(len(shape) < 2 or shape[0] != len(self.rows) - 1 or shape[:2] in widths for shape in shapes)
+        grids = [grid for shape in shapes if len(shape) > 1 for grid in (shape[:2], (shape[1], shape[0]))]
+        return all(grid in widths for grid in grids if grid[0] == len(self.rows) - 1)
 
     # Comparisons. They return the error, and raise if it is too large.
 
@@ -300,15 +301,16 @@ class Trial:
             real = next((mask for mask in masks if theirs.shape[: mask.dim()] == mask.shape), ...)
             self._checked(name, _rows(ours[real]), _rows(theirs[real]))
         if cached:
-            self._checked("cache", *(self._next_step(batch, each) for each in (outputs, expected)))
+            theirs = self._next_step(self.run_stock, batch, expected)
+            self._checked("cache", self._next_step(patched, batch, outputs), theirs)
 
-    def _next_step(self, batch: Inputs, outputs: Any) -> Tensor:
+    def _next_step(self, run: Callable[..., Any], batch: Inputs, outputs: Any) -> Tensor:
         name = next(name for name in STATE_OUTPUTS if name in outputs)
         if not isinstance(outputs[name], Cache) or "input_ids" not in batch or "attention_mask" not in batch:
             raise Inconclusive(f"its {name} is no cache")
         step = {"input_ids": torch.full_like(batch["input_ids"][:, :1], self.poison)}
         step["attention_mask"] = nn.functional.pad(batch["attention_mask"], (0, 1), value=1)
-        return _rows(self.run_stock(**batch | step | {name if name in self.names else CACHE: outputs[name]})[0])
+        return _rows(run(**batch | step | {name if name in self.names else CACHE: outputs[name]})[0])
 
     def _checked(self, name: str, ours: Tensor, theirs: Tensor) -> float:
         error = self._error(ours, theirs)
