@@ -47,6 +47,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 SIZES: dict[str, dict[str, Any]] = {
     "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2, "num_hidden_layers": 6}
     | {"layer_types": ["sliding_attention", "mlp", "full_attention", "mlp", "sliding_attention", "mlp"]},
+    "gemma3n_text": {"activation_sparsity_pattern": [0.0] * 10, "altup_num_inputs": 2},  # or rounding alone is 1e-3
     "hrm_text": {"num_hidden_layers": 16},
     "layoutlmv3": {"coordinate_size": 12, "shape_size": 8, "visual_embed": False},
     "lilt": {"hidden_size": 96},

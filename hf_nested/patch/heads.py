@@ -87,7 +87,7 @@ class OuterForward(ModelForward):
 
     def nested(self, inputs: Inputs) -> Any:
         model = self.module
-        if not self.is_root and route.get() not in (None, "stock"):
+        if not self.is_root and route.get() not in (None, "stock", "padded"):
             return self.stock(**inputs)
         if not has_token_labels(model) and isinstance(inputs.get("labels"), NestedTensor):
             raise ValueError(
@@ -241,7 +241,7 @@ class OuterForward(ModelForward):
         reason = reason or foreign_code(model)
         if reason or self.plan.mode != "nested" or len(self.paths) != 1:
             # Another head may index the padding with what it is given.
-            is_harmless = model.can_generate() or not self.takes("labels")
+            is_harmless = model.can_generate() or (has_stock_forward(model) and model.base_model is model)
             return self._as_told(reason or (None if is_harmless else unknown_tensor(inputs)), inputs)
         if reason := self.stacks[0].why_padded(inputs, layout):
             return self._as_told(reason, inputs)
@@ -258,10 +258,9 @@ class OuterForward(ModelForward):
 
     def _as_told(self, reason: str | None, inputs: Inputs) -> Any:
         """The stock code, whose stacks unpad by themselves unless there is a reason not to."""
-        if reason is None:
-            return self.stock(**inputs)
-        self.note("keeps the padding of a batch", reason)
-        return calling(route, "stock", self.stock, **inputs)
+        if reason:
+            self.note("keeps the padding of a batch", reason)
+        return calling(route, "stock" if reason else "padded", self.stock, **inputs)
 
     def _why_seq2seq_padded(self, inputs: Inputs) -> str | None:
         model, mask = self.module, inputs.get("decoder_attention_mask")

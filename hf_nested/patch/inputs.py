@@ -62,7 +62,12 @@ def with_mask(inputs: Inputs, tokens: NestedTensor, name: str = "attention_mask"
     if inputs.get(name) is not None:
         return inputs
     layout = tokens.nested_layout
-    return inputs | {name: wrap(torch.ones(layout.total, dtype=torch.long, device=tokens.device), layout)}
+    return inputs | {name: wrap(torch.ones(layout.total, dtype=mask_dtype(inputs), device=tokens.device), layout)}
+
+
+def mask_dtype(inputs: Inputs) -> torch.dtype:
+    """A tokenizer's masks are integers, and those of audio frames are boolean."""
+    return torch.bool if "hidden_states" in inputs else torch.long
 
 
 def on_the_right(inputs: Inputs) -> Inputs:

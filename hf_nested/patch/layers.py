@@ -89,7 +89,8 @@ class MixerForward(_Converting):
             results.append(run() if is_whole else skipping_padding(group.layout, run))
 
         def joined(parts: Any) -> Any:
-            is_per_token = isinstance(parts[0], Tensor) and parts[0].dim() == hidden.dim() - hidden.batch_rank + 1
+            widths = [x.shape[axis + 1] if isinstance(x, Tensor) and x.dim() > 2 else None for x in parts]
+            is_per_token = widths == [group.layout.width for group in groups.each]  # unlike its final state
             return wrap(groups.join(parts, axis), layout, axis, hidden.options) if is_per_token else None
 
         return tuple(map(joined, zip(*results))) if isinstance(results[0], tuple) else joined(results)
@@ -103,8 +104,9 @@ class SequenceForward(_Converting):
         calls = zip(*(_for_each_sequence(name, value, layout) for name, value in inputs.items()))
         results = [self.call(dict(zip(inputs, call)), positional) if n else () for call, n in zip(calls, lengths)]
         # The other outputs, such as the keys that it picked, are of use only to the next layer's attention.
-        first, *others = zip_longest(*results)
-        return _unpacked(torch.cat([x for x in first if x is not None], 1), hidden), *map(_PerSequence, others)
+        first, *others = zip_longest(*(each if isinstance(each, tuple) else (each,) for each in results))
+        output = _unpacked(torch.cat([x for x in first if x is not None], 1), hidden)
+        return (output, *map(_PerSequence, others)) if others else output
 
 
 class _PerSequence(list[Any]):
@@ -115,7 +117,7 @@ def _for_each_sequence(name: str, value: Any, layout: Layout) -> Iterable[Any]:
     lengths = layout.length_list()
     if isinstance(value, _PerSequence):
         return value
-    if isinstance(value, tuple | dict) and name in _LENGTH_AXIS:
+    if isinstance(value, tuple | dict) and (name in _LENGTH_AXIS or name.endswith(("mask", "masks"))):
         items = zip(
             *(_for_each_sequence(name, x, layout) for x in (value.values() if isinstance(value, dict) else value))
         )
@@ -124,7 +126,7 @@ def _for_each_sequence(name: str, value: Any, layout: Layout) -> Iterable[Any]:
         return _packed(name, value, layout).split(lengths, 1 if isinstance(value, NestedTensor) else _LENGTH_AXIS[name])
     if isinstance(value, Tensor) and name == "relative_distance":
         return [value[:length, :length] for length in lengths]
-    if not (isinstance(value, Tensor) and name.endswith("mask")):
+    if not (isinstance(value, Tensor) and name.endswith(("mask", "masks"))):
         return [value] * len(lengths)
     starts = [0] * len(lengths) if layout.starts is None else layout.starts.tolist()
     extra, rows = value.shape[-1] - layout.width, value.expand(len(lengths), *value.shape[1:]).split(1)

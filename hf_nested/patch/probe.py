@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+from transformers import PreTrainedModel
 
 from . import interface
 from .apply import apply_around_stacks, apply_to_stack
@@ -103,6 +104,8 @@ def _unprobed(reason: str) -> Plan:
 
 
 def _in_miniature(model: Any) -> tuple[Plans, Plan | None]:
+    if not isinstance(model, PreTrainedModel):
+        return {}, None
     attention = interface.stock_name(model.config)
     attention = attention if attention in ("eager", "sdpa") else "eager"
     try:

@@ -13,12 +13,13 @@ from ..tensor import Layout
 
 # The batch came padded, and
 #   stock     it must stay so
+#   padded    each stack may unpad it by itself
 #   unpadded  it has been nested, having passed every check
 # The batch came nested, so that each sequence gets what it would alone, and
 #   nested    its masks are all ones
 #   merged    it has been padded, and the stack answers nested
 #   repadded  it has been padded, and the stack answers padded
-Route = Literal["stock", "unpadded", "nested", "merged", "repadded"] | None
+Route = Literal["stock", "padded", "unpadded", "nested", "merged", "repadded"] | None
 route: ContextVar[Route] = ContextVar("hf_nested_route", default=None)
 # The samples of audio clips that have been padded.
 clips: ContextVar[Layout | None] = ContextVar("hf_nested_clips", default=None)

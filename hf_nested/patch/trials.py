@@ -13,7 +13,7 @@ from transformers import Cache
 
 from ..compat import CACHE
 from ..tensor import NestedTensor, as_nested_tensor
-from .inputs import IGNORE, STATE_OUTPUTS, Inputs
+from .inputs import IGNORE, STATE_OUTPUTS, Inputs, mask_dtype
 from .linears import is_linear
 from .override import parameter_names
 from .padded import has_token_labels, shifts_labels, task_of
@@ -162,7 +162,7 @@ class Trial:
                 prefix = name.partition("_")[0] + "_" if name.startswith(("encoder", "decoder")) else ""
                 if name != "labels" and f"{prefix}attention_mask" in self.names:
                     layout = value.nested_layout
-                    batch[f"{prefix}attention_mask"] = layout.padded_to(layout.extent, own).mask(self.device).long()
+                    batch[f"{prefix}attention_mask"] = layout.padded_to(layout.extent, own).mask(self.device).to(mask_dtype(batch))
         if "mc_token_ids" in batch and side == "left":
             batch["mc_token_ids"] = torch.full_like(batch["mc_token_ids"], batch["input_ids"].shape[-1] - 1)
         return batch
