@@ -14,13 +14,14 @@ import transformers
 
 from hf_nested.patch.cpu_matmul import SETTING
 
-from .architectures import architectures
+from .architectures import TASKS, architectures, classes
 from .outcomes import examine, table
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description="Patched against stock models.")
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE[:CLASS]", help="by default, every text architecture")
+    parser.add_argument("--head", choices=TASKS, help="every architecture that has this head, with it")
     parser.add_argument("--write", type=Path, metavar="PAGE", help="replace this version's table in a Markdown page")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.types if ":" not in name and name not in architectures()]:
@@ -34,7 +35,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     outcomes = []
-    for name in arguments.types or architectures():
+    with_head = [":".join(pair) for pair in classes(arguments.head).items()] if arguments.head else None
+    for name in arguments.types or with_head or architectures():
         outcomes.append(examine(*name.split(":")))
         print(outcomes[-1], flush=True)
     if arguments.write:

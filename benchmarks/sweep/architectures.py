@@ -73,4 +73,9 @@ def build(model_type: str, class_name: str | None = None) -> Any:
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config(decoder=True)
     torch.manual_seed(0)
+    if (
+        "SequenceClassification" in model_class.__name__
+        and getattr(config.get_text_config(), "pad_token_id", 0) is None
+    ):
+        config.get_text_config().pad_token_id = 0
     return miniature(model_class, config, **SIZES.get(model_type, {}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import signal
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import transformers
 
 from hf_nested import patch_model, patch_report
@@ -19,6 +21,7 @@ from hf_nested.patch.trials import summary
 from .architectures import build
 
 SECONDS = 30
+_RANDOM = re.compile("^p$|drop|jitter|noise")
 KINDS = {
     "packed": "Attention and feed-forward unpadded",
     "hybrid": "The same, with other mixers in groups of similar length",
@@ -99,7 +102,7 @@ def _compare(stock: Any, twin: Any, rows: parity.Rows, outcome: Outcome) -> None
     if outcome.kind == "packed" and any("groups" in part for part in report.padded):
         outcome.kind = "hybrid"
     outcome.reason = "; ".join(dict.fromkeys(reason for reason in report.padded.values() if "batch ×" not in reason))
-    for name, check in parity.CHECKS.items():
+    for name, check in (parity.CHECKS | {"training": _training}).items():
         try:
             outcome.errors[name] = error = check(stock, patched, rows)
         except parity.StockFails:
@@ -109,7 +112,22 @@ def _compare(stock: Any, twin: Any, rows: parity.Rows, outcome: Outcome) -> None
         else:
             outcome.faults += [f"{name} is wrong"] * (error > parity.TOLERANCE)
     if "nested" in outcome.errors and not outcome.faults:
-        outcome.work = parity.work(stock, patched, rows)
+        outcome.work = parity.work(stock.eval(), patched.eval(), rows)
+
+
+def _training(stock: Any, patched: Any, rows: parity.Rows) -> float:
+    """A nested batch in training mode, with checkpointing and without anything random."""
+    for model in (stock, patched):
+        for holder in (*model.modules(), *(getattr(module, "config", model) for module in model.modules())):
+            rates = [name for name, x in vars(holder).items() if type(x) is float and _RANDOM.search(name)]
+            vars(holder).update(dict.fromkeys(rates, 0.0))
+    batch = parity.padded(stock.train(), rows[:1])
+    if not torch.equal(*(parity.stock_run(stock, **batch)[0] for _ in range(2))):
+        raise parity.StockFails("it still draws random numbers")
+    if patched.train().supports_gradient_checkpointing:
+        for model in (stock, patched):
+            parity.stock_run(model.gradient_checkpointing_enable)
+    return parity.nested_batch(stock, patched, rows)
 
 
 def table(outcomes: list[Outcome]) -> str:

@@ -44,6 +44,10 @@ def examples(model: Any, lengths: tuple[int, ...] = LENGTHS) -> Rows:
             row["labels"] = draw((length,)) % 2
         elif "SequenceClassification" in name:
             row["labels"] = draw(()) % 2
+            if model.config.is_encoder_decoder:  # pooled there
+                row["input_ids"][-1] = model.config.eos_token_id
+        elif "QuestionAnswering" in name:
+            row |= {"start_positions": torch.tensor(length // 2), "end_positions": torch.tensor(length - 1)}
         elif model.can_generate() or "LM" in name:
             row["labels"] = draw((length,)).index_fill(0, torch.tensor(0), -100)
         rows.append(row)
@@ -102,7 +106,10 @@ def nested_batch(stock: Any, patched: Any, rows: Rows) -> float:
     ours = [result.values() if isinstance(result, NestedTensor) else result.flatten(0, 1)]
     theirs = [torch.cat([_result(output)[0] for output in alone])]
     if "loss" in outputs:
-        terms = [(output.loss, int((row["labels"] != -100).sum())) for output, row in zip(alone, rows)]
+        terms = [
+            (output.loss, int((row.get("labels", row.get("start_positions")) != -100).sum()))
+            for output, row in zip(alone, rows)
+        ]
         ours.append(outputs.loss)
         theirs.append(sum(loss * count for loss, count in terms if count) / sum(count for _, count in terms))
     return _compare(stock, patched, ours, theirs)

@@ -51,7 +51,7 @@ from .structure import is_audio
 from .support import foreign_code, has_stock_forward
 
 _TARGETS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
-_SEQ2SEQ = (*_TARGETS, "decoder_attention_mask", "input_features")
+_SEQ2SEQ = (*_TARGETS, "decoder_attention_mask", "input_features", "encoder_outputs")
 
 
 class OuterForward(ModelForward):

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from transformers import DynamicCache, EncoderDecoderCache
 
 from ..compat import cache_of
 from ..tensor import Layout
-from .inputs import IGNORE, STATE_OUTPUTS, TOKEN_INPUTS, TOKEN_LABELS, Inputs, tokens_of
+from .inputs import IGNORE, TOKEN_INPUTS, TOKEN_LABELS, Inputs, tokens_of
 from .plan import Plan
 
 _KNOWN_TENSORS = {
@@ -43,11 +44,14 @@ def is_set(name: str, inputs: Inputs, config: Any) -> bool:
     return bool(getattr(config, name, False) if value is None else value)
 
 
+def holds_tensors(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict) and any(isinstance(x, Tensor) for x in pytree.tree_leaves(value))
+
+
 def unknown_tensor(inputs: Inputs, known: tuple[str, ...] = ()) -> str | None:
     """An argument that may be laid out in any way."""
     for name, value in inputs.items():
-        is_tensor = isinstance(value, Tensor) or (name in STATE_OUTPUTS and isinstance(value, list | tuple))
-        if is_tensor and name not in _KNOWN_TENSORS and name not in known:
+        if (isinstance(value, Tensor) or holds_tensors(value)) and name not in _KNOWN_TENSORS and name not in known:
             return f"the call has {name}"
     return None
 

@@ -33,6 +33,7 @@ from .masks import carrier_of, origins
 from .override import parameter_names
 from .padded import (
     SOURCE_INPUTS,
+    holds_tensors,
     is_set,
     layout_of,
     padded_layout,
@@ -152,7 +153,8 @@ class StackForward(ModelForward):
         layout = layout_of(plain) if is_plain else None
         if layout is None and not is_plain:
             layout = Layout.uniform(*tokens.shape[:2])
-        is_opaque = prepared and (not self.takes_carriers or self.why_stock(inputs) or foreign_code(self.module))
+        is_whole = prepared or any(map(holds_tensors, inputs.values()))
+        is_opaque = is_whole and (not self.takes_carriers or self.why_stock(inputs) or foreign_code(self.module))
         if layout is None or (mask is not None and not is_plain) or is_opaque:
             outputs = self.stock(**inputs)
         else:
@@ -174,7 +176,10 @@ class StackForward(ModelForward):
             return "output_attentions is set"
         if not self.plan.records and is_set("output_hidden_states", inputs, config):
             return "its hidden states are not all batch x length"
-        return unknown_tensor(inputs, SOURCE_INPUTS if self.plan.crosses else ())
+        # Qwen3-VL adds these to the rows of its image tokens, so the batch must stay whole.
+        return unknown_tensor(
+            inputs, SOURCE_INPUTS * self.plan.crosses + ("deepstack_visual_embeds",) * self.takes_carriers
+        )
 
     def why_padded(self, inputs: Inputs, layout: Layout) -> str | None:
         """Why a padded batch must stay so."""

@@ -162,7 +162,9 @@ class Trial:
                 prefix = name.partition("_")[0] + "_" if name.startswith(("encoder", "decoder")) else ""
                 if name != "labels" and f"{prefix}attention_mask" in self.names:
                     layout = value.nested_layout
-                    batch[f"{prefix}attention_mask"] = layout.padded_to(layout.extent, own).mask(self.device).to(mask_dtype(batch))
+                    batch[f"{prefix}attention_mask"] = (
+                        layout.padded_to(layout.extent, own).mask(self.device).to(mask_dtype(batch))
+                    )
         if "mc_token_ids" in batch and side == "left":
             batch["mc_token_ids"] = torch.full_like(batch["mc_token_ids"], batch["input_ids"].shape[-1] - 1)
         return batch

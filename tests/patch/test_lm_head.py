@@ -37,8 +37,7 @@ def test_no_tokens_by_vocabulary_tensor_exists(model_type, autocast):
     )
 
 
-def test_only_labelled_positions_are_projected(monkeypatch):
-    monkeypatch.setenv("HF_NESTED_CPU_MATMUL", "torch")
+def test_only_labelled_positions_are_projected(torch_matmul):
     patched = tiny.pair("llama", "LM", vocab_size=VOCAB)[1]
     rows = [
         {"input_ids": [5] * 30, "labels": [-100] * 27 + [5] * 3},

@@ -14,11 +14,12 @@ from tests import tiny
 from tests.tiny import assert_close
 
 IMAGE, START = 70, 71
+pytestmark = pytest.mark.usefixtures("torch_matmul")
 
 
 def audio_pair(class_name, model_type="wav2vec2", **settings):
     settings = {"conv_dim": [16] * 3, "conv_stride": [5, 2, 2], "conv_kernel": [10, 3, 3]} | settings
-    config = AutoConfig.for_model(model_type, num_conv_pos_embeddings=8, **settings)
+    config = AutoConfig.for_model(model_type, num_conv_pos_embeddings=8, ctc_loss_reduction="sum", **settings)
     stock = miniature(getattr(transformers, class_name), config)
     return stock, patch_model(copy.deepcopy(stock))
 
@@ -115,7 +116,9 @@ def padded(rows, side):
     batch = dict(NestedCollator()(rows))
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     return {
-        name: x.values() if name in ("pixel_values", "image_grid_thw") else x.to_padded_tensor(-100 * (name == "labels"), side=side)
+        name: x.values()
+        if name in ("pixel_values", "image_grid_thw")
+        else x.to_padded_tensor(-100 * (name == "labels"), side=side)
         for name, x in batch.items()
     }
 
