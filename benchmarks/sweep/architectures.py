@@ -72,6 +72,8 @@ def build(model_type: str, class_name: str | None = None) -> Any:
     config = AutoConfig.for_model(model_type, **SETTINGS.get(model_type, {}))
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config(decoder=True)
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0
     torch.manual_seed(0)
     if (
         "SequenceClassification" in model_class.__name__

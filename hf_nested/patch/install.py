@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from . import cpu_matmul, verdicts
+from . import cpu_matmul
 from .apply import apply_around_stacks, apply_to_stack, own_configurations, remove
 from .cached import Generate
 from .forwards import ModelForward
 from .override import Override
-from .probe import around_stacks, confirmed, plans_for, without_trace
+from .probe import around_stacks, confirmed, decide_sharing, plans_for, without_trace
 from .report import patch_report
 from .stacks import StackForward
 from .structure import outermost_models
@@ -51,7 +51,7 @@ def patch_model(model: Model, *, strict: bool = False, share_prefixes: bool = Tr
         # Once the model is sharded, it is too late to find out.
         shares = share_prefixes and isinstance(override, StackForward) and override.shares
         if shares and can_run(module) and not foreign_code(module):
-            without_trace(verdicts.why_not, override)
+            without_trace(decide_sharing, override)
     return model
 
 

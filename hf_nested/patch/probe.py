@@ -22,7 +22,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import PreTrainedModel
 
-from . import interface
+from . import interface, verdicts
 from .apply import apply_around_stacks, apply_to_stack
 from .cpu_matmul import Linear
 from .miniature import miniature, shrunk
@@ -97,6 +97,14 @@ def confirmed(stack: Any, plan: Plan, linear: Linear) -> Plan:
     except Differs as failure:
         weaker = STACK_MODES[STACK_MODES.index(plan.mode) + 1]
         return _for_stack(stack, replace(plan, mode=weaker, why_not=plan.why_not | {plan.mode: str(failure)}))
+
+
+def decide_sharing(override: Any) -> None:
+    """Whether a stack can share prefixes, found out on a twin."""
+    if "verdicts" not in vars(override):
+        other = apply_to_stack(twin(override.module), override.plan)
+        verdicts.why_not(other)
+        override.verdicts = vars(other).get("verdicts", {})
 
 
 def _unprobed(reason: str) -> Plan:

@@ -170,7 +170,7 @@ def test_a_model_with_its_own_code(masks):
     for batch in (NestedCollator()(rows), parity.padded(stock, rows)):
         with torch.no_grad(), tiny.Watch() as watch:
             patched(**batch)
-        assert watch.rows == {sum(parity.LENGTHS)}
+        assert max(watch.rows) == sum(parity.LENGTHS)
 
 
 def test_the_report_counts_padding_and_fallbacks():

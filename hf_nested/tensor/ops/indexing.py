@@ -39,7 +39,7 @@ def getitem(func: Function, input: Tensor, key: Any) -> Tensor:
         return _member(input, key)
     key = key if isinstance(key, tuple) else (key,)
     key = tuple(map(_as_index, key))
-    if len(key) == 1 and _is_mask(key[0]) and key[0].dim() > 1:
+    if key and _is_mask(key[0]) and key[0].dim() > 1 and all(map(_is_all, key[1:])):
         return _masked(input, key[0])
     if any(isinstance(entry, NestedTensor) or (_is_mask(entry) and entry.dim() > 1) for entry in key):
         raise unsupported("indexing", "by a nested tensor or a mask among other indices (see gather)")

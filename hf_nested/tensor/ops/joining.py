@@ -102,8 +102,10 @@ def pad(
     func: Function, input: NestedTensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Any:
     """Pads each member: the new elements are real."""
-    if len(pad) // 2 > input.dim() - input.batch_rank:
+    inner = 2 * (input.dim() - input.batch_rank)
+    if any(pad[inner:]):
         raise unsupported(func, "of the batch dimension")
+    pad = pad[:inner]
     if input.batch_rank > 1:
         return along_members(func, input, [1], lambda members: func(members, pad, mode, value))
     if mode != "constant" or not input.nested_layout.is_simple or min(pad, default=0) < 0:
