@@ -2,8 +2,8 @@
 
 from .cache import NestedCache
 from .forward import Runner, scales_rope_by_length, unknown_arguments
-from .generate import generate
-from .probe import has_relative_positions, why_no_nested_cache
+from .generate import generate, is_sharded
+from .probe import kind_of_positions, why_no_nested_cache
 from .step import Step
 
 __all__ = [
@@ -11,7 +11,8 @@ __all__ = [
     "Runner",
     "Step",
     "generate",
-    "has_relative_positions",
+    "is_sharded",
+    "kind_of_positions",
     "scales_rope_by_length",
     "unknown_arguments",
     "why_no_nested_cache",

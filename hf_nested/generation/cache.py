@@ -50,6 +50,7 @@ class NestedCache(Cache):
         self.decoding: Decoding | None = None
         self.graphs: dict[Any, Any] = {}
         self.records_past = False
+        self.spoiled: str | None = None  # why its rows are not the sequences that the caller knows
         self.counts = np.zeros(0, np.int64)
         # The padded batch that transformers has in mind: its width, and the padding at the end of each row.
         self.columns, self.trailing = 0, self.counts
@@ -159,6 +160,8 @@ class NestedCache(Cache):
     # For steps.
 
     def expect(self, sequences: int) -> None:
+        if self.spoiled:
+            raise ValueError(f"this NestedCache cannot be continued, because {self.spoiled}; call its reset method")
         if not self.counts.any() and sequences != len(self.counts):
             self.pools, self.stores, self.graphs, self.cross_attention_cache = [], {}, {}, None
             self.counts = self.trailing = np.zeros(sequences, np.int64)

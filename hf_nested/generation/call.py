@@ -60,6 +60,8 @@ class Call:
         finally:
             if self.cache is not None:
                 self.cache.decoding = None
+                if self.config.num_beams > 1:
+                    self.cache.spoiled = "it holds the beams that were still running when a search ended"
         sequences = outputs if isinstance(outputs, Tensor) else outputs.sequences
         ends = self.start + (outputs.beam_indices >= 0).sum(1).cpu() if needs_indices else torch.from_numpy(self.ends)
         has_prompts = not self.model.config.is_encoder_decoder and self.start > 0
@@ -99,6 +101,9 @@ class Call:
         if isinstance(cache, NestedCache):
             if not config.use_cache:
                 raise ValueError("generate got a NestedCache, and use_cache=False")
+            if cache.spoiled:
+                cache.reset()  # the prompts are whole conversations, so they can fill it again
+            config.prefill_chunk_size = None  # a prefill makes its own chunks
             if cache.counts.any() and len(cache.counts) == batch_size:
                 cache.batch_repeat_interleave(self.copies)
             cache.expect(rows)
@@ -120,12 +125,16 @@ class Call:
         mask = self.prompts.mask
         if not cache.counts.any():
             cache.columns = 0
+        if mask is None or self.model.config.is_encoder_decoder:
             return False
-        if (
-            mask is None
-            or self.model.config.is_encoder_decoder
-            or mask.shape[1] > tokens_of(self.prompts.arguments).shape[1]
-        ):
+        if (width := tokens_of(self.prompts.arguments).shape[1]) < mask.shape[1]:  # only the new tokens were passed
+            if (earlier := mask[:, :-width].sum(1).repeat_interleave(self.copies).tolist()) != cache.counts.tolist():
+                raise ValueError(
+                    f"the cache holds sequences of {cache.counts.tolist()} tokens, and the mask has {earlier} in "
+                    "front of the new ones. Pass each whole conversation."
+                )
+            return False
+        if not cache.counts.any():
             return False
         is_new = mask.numpy().cumsum(1).repeat(self.copies, 0) > cache.counts[:, None]
         if not is_new[:, -1].all():
@@ -138,12 +147,11 @@ class Call:
 
     def _get_logits_processor(self, **kwargs: Any) -> LogitsProcessorList:
         processors = self.model._get_logits_processor(**kwargs)
-        if not processors or len(self.finished) == 1:
-            return processors
-        if are_blind(processors):
-            return BlindProcessors(processors, self.finished)
         lists = [(solo, self._processors_of(solo, kwargs)) for solo in self.solos]
-        return Processors(lists, self.finished) if lists else processors
+        if not all(are_blind(own) for _, own in lists):
+            return Processors(lists, self.finished)
+        may_skip = processors and are_blind(processors) and len(self.finished) > 1
+        return BlindProcessors(processors, self.finished) if may_skip else processors
 
     def _processors_of(self, solo: Solo, kwargs: dict[str, Any]) -> LogitsProcessorList:
         allowed: Callable[[int, Tensor], list[int]] = kwargs["prefix_allowed_tokens_fn"]

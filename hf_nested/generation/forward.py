@@ -89,7 +89,9 @@ class Runner:
                 else run(step, tensors)
             )
             step.commit()
+            cache.spoiled = "a call failed after it had stored a part of its tokens"
         arrivals.commit()
+        cache.spoiled = None
 
         def join(name: str, parts: list[Tensor]) -> Tensor:
             rows = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).squeeze(0)

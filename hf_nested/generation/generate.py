@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -53,27 +54,38 @@ def generate(
         return Call(model, prompts, config, False, alone).run()
 
     is_plain = not unknown_arguments(model, inputs)
-    if cache is None and is_plain and len(prompts.by_length()) > 1 and why_not():
+    # PEFT's prompt tuning puts its own tokens in front of the padding.
+    sees_padding = alone or "prepare_inputs_for_generation" in vars(model)
+    in_step = arguments.get("synced_gpus") or is_sharded(model)
+    if cache is None and is_plain and len(prompts.by_length()) > 1 and not in_step and (sees_padding or why_not()):
         return _by_length(model, arguments, prompts, config)
-    wanted = cache is None and is_plain and not alone and _suits_nested_cache(model, prompts, config)
+    wanted = (
+        cache is None and is_plain and not (sees_padding or in_step) and _suits_nested_cache(model, prompts, config)
+    )
     may_nest = wanted and why_not() is None
     if not may_nest and prompts.lengths is None and prompts.arguments is arguments:
         return GenerationMixin.generate(model, *args, **kwargs)
     return Call(model, prompts, config, may_nest, alone).run()
 
 
+def is_sharded(model: Any) -> bool:
+    """Then all processes must run it equally often."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
+
+
 def _suits_nested_cache(model: Any, prompts: Prompts, config: Any) -> bool:
     arguments, mask = prompts.arguments, prompts.mask
     if config.cache_implementation is not None or not config.use_cache or config.prefill_chunk_size is not None:
         return False
-    # Sharded processes must all run the model equally often.
-    if arguments.get("synced_gpus") or is_fsdp_managed_module(model) or is_deepspeed_zero3_enabled():
+    if hasattr(model.forward, "_torchdynamo_orig_callable"):  # the caller has chosen compiled steps
         return False
-    # These drafters read the model's cache, and PEFT's prompt tuning adds to it.
+    # These drafters read the model's cache.
     drafts = getattr(config, "use_mtp", None) or getattr(config, "speculation_type", None)
     if drafts or "Assistant" in type(arguments.get("assistant_model")).__name__:
         return False
-    if "prepare_inputs_for_generation" in vars(model) or hasattr(model, "_reorder_cache"):
+    if hasattr(model, "_reorder_cache"):
         return False
     if any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in _STOCK_METHODS):
         return False
@@ -86,10 +98,15 @@ def _suits_nested_cache(model: Any, prompts: Prompts, config: Any) -> bool:
 
 
 def _by_length(model: Any, arguments: dict[str, Any], prompts: Prompts, config: Any) -> Any:
-    """Nested prompts for a model whose state might remember padding: those of each length run by themselves."""
+    """Nested prompts for a model that might notice padding: those of each length run by themselves."""
+    if arguments.get("streamer") is not None:
+        raise ValueError(f"{type(model).__name__} runs nested prompts apart, so it cannot stream them; pad these")
     groups, results = list(prompts.by_length().values()), []
     for members in groups:
-        own = {name: x[members] if isinstance(x, NestedTensor) else x for name, x in arguments.items()}
+        own = _part(arguments, members, sum(map(len, groups)))
+        for name in ("logits_processor", "stopping_criteria"):  # they may count steps
+            if rules := own.get(name):
+                own[name] = type(rules)(map(copy.copy, rules))
         if allowed := own.get("prefix_allowed_tokens_fn"):
             own["prefix_allowed_tokens_fn"] = lambda index, ids, f=allowed, members=members: f(members[index], ids)
         results.append(
@@ -114,3 +131,10 @@ def _by_length(model: Any, arguments: dict[str, Any], prompts: Prompts, config: 
             for step in range(max(map(len, steps)))
         )
     return type(results[0])(**outputs)
+
+
+def _part(value: Any, members: list[int], count: int) -> Any:
+    """What concerns some of `count` prompts in the arguments."""
+    if isinstance(value, dict):
+        return type(value)(**{name: _part(x, members, count) for name, x in value.items()})
+    return value[members] if isinstance(value, Tensor) and value.dim() > 1 and len(value) == count else value

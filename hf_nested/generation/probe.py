@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from ..compat import with_cache
 from ..tensor import nested_tensor
 from .cache import NestedCache
 from .forward import Runner, takes
+from .replay import without_kept_casts
 
 _SEQUENCES = ((11, 7, 19, 5, 13, 17, 6, 12), (11, 7, 9, 14, 8), (16, 10, 15))
 
@@ -28,26 +28,38 @@ def why_no_nested_cache(runner: Runner) -> str | None:
         layers = DynamicCache(config=config.get_text_config(decoder=True)).layers
         if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
             return "it keeps other state than keys and values"
-        return _disagreement(runner, _encoder_decoder if config.is_encoder_decoder else _decoder)
+        with _probing(runner):
+            return _disagreement(runner, *(_encoder_decoder if config.is_encoder_decoder else _decoder)(runner))
     except Exception as failure:  # whatever a model that expects a stock cache may do with ours
         return f"it raises {type(failure).__name__} ({failure})"
 
 
-def has_relative_positions(runner: Runner) -> bool:
-    """Whether a sequence's results are the same wherever its positions start."""
+def kind_of_positions(runner: Runner) -> str:
+    """What left padding does to a sequence that comes without `position_ids`.
 
-    def shifted(runner: Runner) -> tuple[Tensor, Tensor]:
-        ids = torch.tensor(_SEQUENCES[:1] * 2, device=_device(runner))
-        positions = torch.arange(ids.shape[1], device=ids.device) + ids.new_tensor([[0], [21]])
-        return runner.forward(input_ids=ids, position_ids=positions)[0].unbind()
+    Returns:
+        "masked" if the model counts real tokens, as OPT does. Otherwise it counts the padding, and its results are
+        "relative" if they stay the same, and "absolute" if not.
+    """
+    ids = torch.tensor([(5,) * 21 + _SEQUENCES[0]], device=_device(runner))
+    columns = torch.arange(ids.shape[1], device=ids.device)[None]
+    with _probing(runner):
+        default, counted, masked = (
+            runner.forward(input_ids=ids, attention_mask=(columns >= 21).long(), position_ids=positions)[0][0, 21:]
+            for positions in (None, columns, (columns - 21).clamp(min=0))
+        )
+    if 10 * _error(masked, default) < _error(counted, default):
+        return "masked"
+    is_relative = hasattr(runner.model, "rotary_emb") and _disagreement(runner, masked, counted) is None
+    return "relative" if is_relative else "absolute"
 
-    return hasattr(runner.model, "rotary_emb") and _disagreement(runner, shifted) is None
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
-def _disagreement(runner: Runner, compute: Callable[[Runner], tuple[Tensor, Tensor]]) -> str | None:
-    with torch.no_grad(), _evaluating(runner.model), torch.random.fork_rng([]):
-        actual, expected = compute(runner)
-    error = float((actual.float() - expected.float()).norm() / expected.float().norm())
+def _disagreement(runner: Runner, actual: Tensor, expected: Tensor) -> str | None:
+    error = _error(actual, expected)
     is_half = min(runner.model.dtype.itemsize, expected.dtype.itemsize) < 4
     if is_half or torch.is_autocast_enabled(expected.device.type):
         tolerance = 6e-2
@@ -83,12 +95,13 @@ def _encoder_decoder(runner: Runner) -> tuple[Tensor, Tensor]:
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    training: list[nn.Module] = [module for module in model.modules() if module.training]
+def _probing(runner: Runner) -> Iterator[None]:
+    training: list[nn.Module] = [module for module in runner.model.modules() if module.training]
     for module in training:
         module.training = False
     try:
-        yield
+        with torch.no_grad(), torch.random.fork_rng([]), without_kept_casts(_device(runner)):
+            yield
     finally:
         for module in training:
             module.training = True

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
 
 from ..tensor import NestedTensor
 from ..tensor.dispatch import describe
 
-_PER_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN: tuple[str, ...] = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids")
+_PER_TOKEN += ("mm_token_type_ids", "moe_mm_token_type_ids", "cross_attention_mask", "image_attention_mask")
 
 
 @dataclass
@@ -32,7 +34,10 @@ class Prompts:
 
     @classmethod
     def of(cls, arguments: dict[str, Any], config: Any, is_encoder_decoder: bool) -> Prompts:
-        tokens = tokens_of(arguments)
+        tokens, encoded = tokens_of(arguments), arguments.get("encoder_outputs")
+        if encoded is not None and isinstance(states := encoded[0], NestedTensor):
+            padded = {"encoder_outputs": BaseModelOutput(cast(Any, states.to_padded_tensor(0, side="right")))}
+            return cls._nested(arguments | padded, states, config, "right")
         if isinstance(tokens, NestedTensor):
             return cls._nested(arguments, tokens, config, "right" if is_encoder_decoder else "left")
         if nested := [name for name, value in arguments.items() if isinstance(value, NestedTensor)]:

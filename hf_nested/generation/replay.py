@@ -22,9 +22,15 @@ def can_record(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def without_kept_casts(device: torch.device) -> torch.autocast:
+    """Autocast as it is, but for its cache of weights, which outlives a `no_grad` and does not outlive a graph."""
+    kind = device.type
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
+
+
 def record(job: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
     """A function that repeats the kernels of `job`, and the result whose tensors they fill."""
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), without_kept_casts(device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -43,7 +49,8 @@ def replayed(run: Run, step: Step, tensors: dict[str, Tensor], flags: tuple[str,
     plans = {window: step.plan(store, device) for window, store in cache.stores.items()}
     rows, moves = len(step.addition.runs), tuple(store.moves for store in cache.stores.values())
     widths = tuple(_rounded(max(_reads(plan).table.shape[1], LEAST_WIDTH)) for plan in plans.values())
-    if (key := (moves, _rounded(rows), widths, tuple(tensors), flags)) not in cache.graphs:
+    modes = torch.is_inference_mode_enabled(), torch.is_autocast_enabled(device.type)
+    if (key := (moves, _rounded(rows), widths, tuple(tensors), flags, modes)) not in cache.graphs:
         cache.graphs = {known: graph for known, graph in cache.graphs.items() if known[0] == moves}
         cache.graphs[key] = _Graph(plans, tensors, _rounded(rows), widths)
     return cache.graphs[key](run, step, plans, tensors)

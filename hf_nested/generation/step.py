@@ -89,7 +89,7 @@ class Step(Cache):
         if (bias := options.get("bias")) is not None and bias.shape[1] > 1:
             bias = bias.repeat(1, len(self.addition.runs), 1)
         return pooled_attention(
-            query.to(pool.keys.dtype),
+            query,
             pool.keys,
             pool.values,
             plan.reads,
@@ -97,7 +97,7 @@ class Step(Cache):
             softcap=options.get("softcap"),
             sinks=options.get("sinks"),
             bias=bias,
-        )
+        ).to(query.dtype)
 
     def commit(self) -> None:
         """Until now the cache is as it was."""
@@ -165,15 +165,15 @@ class Step(Cache):
     def _joined(self, pool: Pool, plan: Plan, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         assert plan.keys is not None
         if self.pooled:
-            return pool.keys[: plan.keys.total], pool.values[: plan.keys.total]
+            return pool.keys[: plan.keys.total].to(key.dtype), pool.values[: plan.keys.total].to(value.dtype)
         if plan.past is not None:
-            key = torch.cat([pool.keys.index_select(0, plan.past), key])
-            value = torch.cat([pool.values.index_select(0, plan.past), value])
+            key = torch.cat([pool.keys.index_select(0, plan.past).to(key.dtype), key])
+            value = torch.cat([pool.values.index_select(0, plan.past).to(value.dtype), value])
         return _taken(key, plan.order), _taken(value, plan.order)
 
 
 class TargetStep(Step):
-    """The decoder of an encoder-decoder. T5 sizes its relative bias by the keys, so it gets empty ones of full length."""
+    """An encoder-decoder's decoder. T5 sizes its relative bias by the keys, so it gets empty ones of full length."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.states = [states.transpose(1, 2).flatten(0, 1) for states in (key_states, value_states)]

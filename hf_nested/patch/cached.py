@@ -26,6 +26,8 @@ def on_nested_cache(override: Override, inputs: Inputs) -> Any:
         inputs = with_cache(inputs, cache := NestedCache())
     if not isinstance(cache, NestedCache):
         return None
+    if torch.compiler.is_compiling():  # steps are planned on the host
+        return torch.compiler.disable(on_nested_cache)(override, inputs)
     if not model.can_generate() and model.base_model is not model:
         return override.stock(**inputs)  # a head that pools, which needs the batch as it came
     alone = cache.decoding.alone if cache.decoding else why_rows_differ(model) is not None

@@ -19,25 +19,33 @@ from ..tensor.nested import wrap
 from ..tensor.padding import pad, unpad
 from .inputs import Inputs, map_outputs
 from .override import Override
+from .padded import is_set
 from .support import base_of
-from .verdicts import is_refuted, is_relative, why_not, why_rows_differ
+from .verdicts import is_refuted, positions_of, why_not, why_rows_differ
+
+# A head hands these on to its base model, which does not read them.
+_FOR_THE_LOSS = {"num_items_in_batch", "shift_labels"}
 
 
 def with_shared_prefixes(override: Override, inputs: Inputs, layout: Layout) -> Any:
     """A base model's nested outputs for inputs that are nested in `layout`. None if it is wrong or does not pay."""
     model: Any = override.module
-    if not override.share_prefixes or layout.count < 2 or inputs.get("input_ids") is None or is_refuted(override):
+    if not _may_look(override, inputs) or layout.count < 2 or is_refuted(override):
         return None
     cache, use_cache = cache_of(inputs), inputs.get("use_cache")
     use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
     if model.training and model.is_gradient_checkpointing:
         cache, use_cache = None, False  # as transformers does
     tokens = _tokens(inputs, layout)
-    if layout.starts is not None and inputs.get("position_ids") is None and (use_cache or not is_relative(override)):
-        tokens["position_ids"] = layout.coordinates(CPU)[-1]  # stock counts the padding, and so would its cache
-    prefixes = Prefixes.find(torch.stack(list(tokens.values()), 1).numpy(), layout.lengths.numpy())
-    if not prefixes.is_shared or not _is_exact(override, inputs, layout):
+    if not (prefixes := _prefixes(tokens, layout)).is_shared or not _is_exact(override, inputs, layout):
         return None
+    if layout.starts is not None and inputs.get("position_ids") is None:
+        kind = positions_of(override)
+        if kind == "absolute" or (kind == "relative" and use_cache):  # stock counts the padding, and its cache shows it
+            tokens["position_ids"] = layout.coordinates(CPU)[-1]
+            prefixes = _prefixes(tokens, layout)
+        if kind is None or not prefixes.is_shared:
+            return None
 
     device = inputs["input_ids"].device
     shared, distinct = _Shared(prefixes, layout, device), torch.from_numpy(prefixes.distinct)
@@ -56,8 +64,10 @@ def with_shared_prefixes(override: Override, inputs: Inputs, layout: Layout) -> 
 def dense_layout(override: Override, inputs: Inputs) -> Layout | None:
     """The layout of a plain batch that has no padding to lose, if it has prefixes to share."""
     ids, mask, cache = inputs.get("input_ids"), inputs.get("attention_mask"), cache_of(inputs)
-    if not override.share_prefixes or ids is None or ids.dim() != 2 or len(ids) < 2 or ids.is_meta or cache is not None:
+    if ids is None or not _may_look(override, inputs) or ids.dim() != 2 or len(ids) < 2 or cache is not None:
         return None
+    if torch.is_grad_enabled() and is_set("output_hidden_states", inputs, override.module.config):
+        return None  # they would be copies, which have no gradient
     if mask is None:  # then nothing else waits for the device, and positions may mark packed documents
         if not ids.is_cpu or inputs.get("position_ids") is not None:
             return None
@@ -69,6 +79,17 @@ def dense_layout(override: Override, inputs: Inputs) -> Layout | None:
     layout = Layout.uniform(*ids.shape)
     is_shared = Prefixes.find(ids.cpu().reshape(-1, 1).numpy(), layout.lengths.numpy()).is_shared
     return layout if is_shared and not why_rows_differ(base.module) and not why_not(base) else None
+
+
+def _may_look(override: Override, inputs: Inputs) -> bool:
+    """Whether there are token ids to compare. Under `torch.func` they have no values."""
+    ids = inputs.get("input_ids")
+    has_values = ids is not None and not ids.is_meta and not torch._C._are_functorch_transforms_active()
+    return override.share_prefixes and has_values
+
+
+def _prefixes(tokens: dict[str, Tensor], layout: Layout) -> Prefixes:
+    return Prefixes.find(torch.stack(list(tokens.values()), 1).numpy(), layout.lengths.numpy())
 
 
 def _tokens(inputs: Inputs, layout: Layout) -> dict[str, Tensor]:
@@ -84,14 +105,15 @@ def _tokens(inputs: Inputs, layout: Layout) -> dict[str, Tensor]:
 
 def _is_exact(override: Override, inputs: Inputs, layout: Layout) -> bool:
     model: Any = override.module
-    positions, routes = inputs.get("position_ids"), inputs.get("output_router_logits")
-    longest = scales_rope_by_length(model)
+    positions, longest = inputs.get("position_ids"), scales_rope_by_length(model)
+    is_causal = inputs.get("is_causal", getattr(model.config, "is_causal", True))
     return not (
-        unknown_arguments(model, inputs)
+        set(unknown_arguments(model, inputs)) - _FOR_THE_LOSS
         or model.config.is_encoder_decoder
-        or inputs.get("is_causal") is False
+        or is_causal is False
+        or not isinstance(inputs.get("attention_mask"), Tensor | None)  # a prepared mask may have any pattern
         or (positions is not None and positions.dim() != 2)
-        or (routes is None and getattr(model.config, "output_router_logits", False))  # its loss counts every token
+        or is_set("output_router_logits", inputs, model.config)  # its loss counts every token
         or (longest is not None and (positions is not None or layout.width > longest))
         or why_rows_differ(model)
         or why_not(override)

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
-
-from ..generation import Runner, has_relative_positions, why_no_nested_cache
+from ..generation import Runner, is_sharded, kind_of_positions, why_no_nested_cache
 from . import interface
 from .override import Override
 from .support import foreign_code
@@ -24,8 +22,8 @@ def why_not(override: Override, alone: bool = False) -> str | None:
     return _probed(override, why_no_nested_cache, alone, unknown="it was sharded before it could be probed")
 
 
-def is_relative(override: Override) -> bool:
-    return _probed(override, has_relative_positions, False, unknown=False)
+def positions_of(override: Override) -> str | None:
+    return _probed(override, kind_of_positions, False, unknown=None)
 
 
 def is_refuted(override: Override) -> bool:
@@ -37,7 +35,7 @@ def _probed(override: Override, probe: Callable[[Runner], Any], alone: bool, unk
     model, verdicts, key = override.module, vars(override).setdefault("verdicts", {}), (probe.__name__, alone)
     if key not in verdicts:
         # A pass that the other processes do not join would wait for their shards for ever.
-        if is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules())):
+        if is_sharded(model):
             return unknown
         verdict = probe(Runner(model, override.stock, alone=alone))
         if verdict and all(parameter.is_meta for parameter in model.parameters()):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 from transformers import (
@@ -17,7 +18,7 @@ from transformers import (
     pipeline,
 )
 
-from hf_nested import NestedCache, NestedTensor, nested_tensor, unpatch_model
+from hf_nested import NestedCache, NestedTensor, nested_tensor, patch_model, unpatch_model
 from hf_nested.compat import CACHE
 from hf_nested.generation.forward import CHUNK_TOKENS
 from tests import tiny
@@ -314,3 +315,34 @@ def test_threads_copies_and_unpatching():
 def test_bad_prompts(arguments, message):
     with pytest.raises(ValueError, match=message):
         pair("llama")[1].generate(**arguments)
+
+
+def test_the_least_length_counts_each_prompts_embeddings():
+    stock, patched = pair("llama")
+    rows, embed = prompts(), stock.get_input_embeddings()
+    settings = SETTINGS | {"min_length": 10, "eos_token_id": list(range(3, 40))}
+    expected = [stock.generate(inputs_embeds=embed(row)[None], **settings)[0].tolist() for row in rows]
+    assert patched.generate(inputs_embeds=embed(nested_tensor(rows)), **settings).tolist() == expected
+
+
+@pytest.mark.parametrize("code", ["hook", "prompt tuning"])
+def test_code_that_would_notice_padding_sees_none(code):
+    stock, rows = pair("llama")[0], prompts()
+    if code == "hook":
+        stock.model.layers[0].register_forward_hook(lambda module, args, hidden: hidden + hidden.mean(1, True))
+    else:
+        stock = get_peft_model(stock, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+
+    def generated(model, ids):
+        return model.generate(input_ids=ids, logits_processor=[Counting()], **SETTINGS).tolist()
+
+    expected = [generated(stock, row[None])[0] for row in rows]
+    assert generated(patch_model(stock), nested_tensor(rows)) == expected
+
+
+def test_a_compiled_forward():
+    stock, patched = pair("llama", num_hidden_layers=1)
+    patched.forward = torch.compile(patched.forward, backend="eager")
+    batch = padded(prompts()) | {"max_new_tokens": 1}
+    for cache in (None, NestedCache()):
+        assert torch.equal(patched.generate(**batch, **{CACHE: cache}), stock.generate(**batch))

@@ -81,3 +81,11 @@ def test_decoders_of_other_kinds(model_type, is_nested, beams):
     assert outputs.sequences.tolist() == alone(stock, rows, **settings)
     third = stock.generate(rows[2][None], **settings, return_dict_in_generate=True)
     assert_close(outputs.scores[0][2 * beams], third.scores[0][0], 1e-4)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_sources_that_are_encoded_and_nested(beams):
+    stock, patched = pair("t5")
+    rows, settings = prompts(), SETTINGS | {"num_beams": beams}
+    encoded = patched.get_encoder()(input_ids=nested_tensor(rows))
+    assert patched.generate(encoder_outputs=encoded, **settings).tolist() == alone(stock, rows, **settings)

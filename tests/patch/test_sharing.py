@@ -8,7 +8,9 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers.integrations.neftune import activate_neftune
+from transformers.masking_utils import create_bidirectional_mask
 
+from benchmarks.sweep.architectures import build
 from hf_nested import NestedCache, nested_tensor, patch_model
 from hf_nested.attention.prefixes import Prefixes
 from hf_nested.compat import CACHE, cache_of
@@ -134,3 +136,47 @@ def test_the_cache_stores_a_prefix_once(share):
     batch |= {"min_new_tokens": 3, "max_new_tokens": 3}
     assert torch.equal(patched.generate(**batch, **{CACHE: cache}), stock.generate(**batch))
     assert cache.occupied_bytes == ((DISTINCT if share else REAL) + 2 * 6) * 256
+
+
+@pytest.mark.parametrize("form", [tiny.nested, tiny.padded])
+def test_it_shares_under_a_trainers_arguments(form):
+    stock, patched = tiny.pair("llama", "LM")
+    counts = {"num_items_in_batch": torch.tensor(5)}
+    outputs, rows = computed(patched, **form(tree()), **counts)
+    assert DISTINCT in rows and REAL not in rows
+    assert_close(outputs.loss, stock(**tiny.padded(tree()), **counts).loss)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_positions_that_come_from_the_mask(use_cache):
+    stock, batch = build("opt"), tiny.padded(tree(), "left") | {"use_cache": use_cache}
+    real = batch["attention_mask"].bool()
+    outputs, rows = computed(patch_model(copy.deepcopy(stock)), **batch)
+    assert DISTINCT in rows
+    assert_close(outputs.logits[real], stock(**batch).logits[real])
+
+
+@pytest.mark.parametrize("case", ["prepared mask", "configuration"])
+def test_attention_that_becomes_bidirectional_after_the_patch(case):
+    batch, results = tiny.padded(tree()), []
+    for model in tiny.pair("qwen2"):
+        mask = batch["attention_mask"]
+        if case == "configuration":
+            model.config.is_causal = False
+        else:
+            mask = create_bidirectional_mask(model.config, torch.zeros(*mask.shape, 32), mask)
+            mask = dict.fromkeys(model.config.layer_types, mask)
+        results.append(model(batch["input_ids"], mask, use_cache=False)[0][batch["attention_mask"].bool()])
+    assert_close(*results)
+
+
+def test_gradients_of_hidden_states_and_of_torch_func():
+    ids = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]])
+
+    def gradients(model):
+        outputs = model(ids, output_hidden_states=True)
+        weights = torch.func.grad(lambda own: torch.func.functional_call(model, own, ids).logits.square().mean())
+        (hidden,) = torch.autograd.grad(outputs.logits.square().mean(), outputs.hidden_states[1])
+        return weights(dict(model.named_parameters())) | {"hidden": hidden}
+
+    assert_close(*map(gradients, tiny.pair("llama", "LM")))
