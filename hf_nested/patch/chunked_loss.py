@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.memory import large_empty
 from .cpu_matmul import Linear, add_linear
 
 # Logits in a chunk. On a CPU, larger buffers come from the system page by page, each time they are allocated.
@@ -55,7 +54,7 @@ class _ChunkedLoss(torch.autograd.Function):
         exact = torch.promote_types(dtype, torch.float32)
         ctx.dtypes = [None if x is None else x.dtype for x in (hidden, weight, bias)]
         grads = [
-            large_empty(x.shape, exact, x.device).zero_() if needed and x is not None else None
+            torch.zeros_like(x, dtype=exact) if needed and x is not None else None
             for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad)
         ]
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -91,7 +90,6 @@ class _ChunkedLoss(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads = (
-            None if grad is None else torch.mul(grad, scale, out=large_empty(grad.shape, dtype, grad.device))
-            for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes)
+            None if grad is None else (grad * scale).to(dtype) for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes)
         )
         return (*grads, None, None, None, None)

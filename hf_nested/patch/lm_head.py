@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ..kernels.memory import large_output
 from ..tensor import NestedTensor
 from ..tensor.dispatch import Function
 from .chunked_loss import chunked_cross_entropy
@@ -79,9 +78,7 @@ class HeadForward(LinearForward):
             return self.stock(input)
         if step is None or step[0] is not head:
             if (shared := distinct_rows(input.values())) is not None:
-                logits, rows = super().forward(shared[0]), shared[1]
-                large = large_output(logits, (len(rows), logits.shape[1]))
-                return input.with_values(torch.index_select(logits, 0, rows, out=large))
+                return input.with_values(super().forward(shared[0]).index_select(0, shared[1]))
             return input.with_values(super().forward(input.values()))
         device = input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device) and input.dtype != torch.float64
