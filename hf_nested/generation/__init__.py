@@ -3,7 +3,7 @@
 from .cache import NestedCache
 from .forward import Runner, scales_rope_by_length, unknown_arguments
 from .generate import generate, is_sharded
-from .probe import kind_of_positions, why_no_nested_cache
+from .probe import kind_of_positions, why_no_nested_cache, why_no_token_types
 from .step import Step
 
 __all__ = [
@@ -16,4 +16,5 @@ __all__ = [
     "scales_rope_by_length",
     "unknown_arguments",
     "why_no_nested_cache",
+    "why_no_token_types",
 ]

@@ -19,7 +19,7 @@ from .replay import without_kept_casts
 _SEQUENCES = ((11, 7, 19, 5, 13, 17, 6, 12), (11, 7, 9, 14, 8), (16, 10, 15))
 
 
-def why_no_nested_cache(runner: Runner) -> str | None:
+def why_no_nested_cache(runner: Runner, with_types: bool = False) -> str | None:
     """Runs a prefill and two decoding steps on a few tiny sequences, and compares with each of them alone."""
     model, config = runner.model, runner.model.config
     if not config.is_encoder_decoder and not takes(model, "position_ids"):
@@ -29,9 +29,16 @@ def why_no_nested_cache(runner: Runner) -> str | None:
         if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
             return "it keeps other state than keys and values"
         with _probing(runner):
-            return _disagreement(runner, *(_encoder_decoder if config.is_encoder_decoder else _decoder)(runner))
+            results = _encoder_decoder(runner) if config.is_encoder_decoder else _decoder(runner, with_types)
+            return _disagreement(runner, *results)
     except Exception as failure:  # whatever a model that expects a stock cache may do with ours
         return f"it raises {type(failure).__name__} ({failure})"
+
+
+def why_no_token_types(runner: Runner) -> str | None:
+    """Some models embed them. Others, such as Gemma 3, let the tokens of one type attend in both directions."""
+    reason = why_no_nested_cache(runner, with_types=True)
+    return reason and f"with token_type_ids, {reason}"
 
 
 def kind_of_positions(runner: Runner) -> str:
@@ -73,14 +80,17 @@ def _device(runner: Runner) -> torch.device:
     return torch.device("cpu") if weight.is_meta else weight.device  # offloaded layers move their inputs
 
 
-def _decoder(runner: Runner) -> tuple[Tensor, Tensor]:
+def _decoder(runner: Runner, with_types: bool) -> tuple[Tensor, Tensor]:
+    def inputs(ids: Tensor) -> dict[str, Tensor]:
+        return {"input_ids": ids} | ({"token_type_ids": ids % 2} if with_types else {})
+
     device, cache = _device(runner), NestedCache()
     steps = []
     for part in (slice(0, -2), slice(-2, -1), slice(-1, None)):
         ids = nested_tensor([list(tokens[part]) for tokens in _SEQUENCES], device=device)
-        steps.append(runner(with_cache({"input_ids": ids}, cache))[0][:, -1])
+        steps.append(runner(with_cache(inputs(ids), cache))[0][:, -1])
         cache.columns += 2**20  # a model that reads positions from the padded length then shows it
-    alone = [runner.forward(input_ids=torch.tensor([tokens], device=device))[0][0, -3:] for tokens in _SEQUENCES]
+    alone = [runner.forward(**inputs(torch.tensor([tokens], device=device)))[0][0, -3:] for tokens in _SEQUENCES]
     return torch.stack(steps, 1), torch.stack(alone)
 
 

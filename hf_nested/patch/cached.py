@@ -31,7 +31,7 @@ def on_nested_cache(override: Override, inputs: Inputs) -> Any:
     if not model.can_generate() and model.base_model is not model:
         return override.stock(**inputs)  # a head that pools, which needs the batch as it came
     alone = cache.decoding.alone if cache.decoding else why_rows_differ(model) is not None
-    if cache.decoding is None and (reason := why_not(override, alone)):
+    if cache.decoding is None and (reason := why_not(override, alone, inputs)):
         raise ValueError(f"{type(model).__name__} cannot use a NestedCache, because {reason}")
     return as_requested(Runner(model, override.stock, override.share_prefixes, alone)(inputs), inputs, model.config)
 
@@ -41,7 +41,7 @@ def _asks_for_one(override: Override, inputs: Inputs) -> bool:
     if not (inputs.get("use_cache") and isinstance(tokens_of(inputs), NestedTensor)) or torch.is_grad_enabled():
         return False
     model = override.module
-    return not unknown_arguments(model, inputs) and not why_not(override, why_rows_differ(model) is not None)
+    return not unknown_arguments(model, inputs) and not why_not(override, why_rows_differ(model) is not None, inputs)
 
 
 class Generate:
@@ -67,7 +67,7 @@ class Generate:
         if (override := Override.of(self.model)) is None:
             return self.__wrapped__(*args, **kwargs)
         alone = why_rows_differ(self.model) is not None
-        return generate(self.model, args, kwargs, lambda: why_not(override, alone), alone)
+        return generate(self.model, args, kwargs, lambda: why_not(override, alone, kwargs), alone)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

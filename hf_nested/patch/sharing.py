@@ -116,7 +116,7 @@ def _is_exact(override: Override, inputs: Inputs, layout: Layout) -> bool:
         or is_set("output_router_logits", inputs, model.config)  # its loss counts every token
         or (longest is not None and (positions is not None or layout.width > longest))
         or why_rows_differ(model)
-        or why_not(override)
+        or why_not(override, inputs=inputs)
     )
 
 

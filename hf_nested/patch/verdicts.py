@@ -5,21 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..generation import Runner, is_sharded, kind_of_positions, why_no_nested_cache
+from ..generation import Runner, is_sharded, kind_of_positions, why_no_nested_cache, why_no_token_types
 from . import interface
+from .inputs import Inputs
 from .override import Override
 from .support import foreign_code
 
 _NOISE = ("dropout", "jitter", "noise", "layerdrop")
 
 
-def why_not(override: Override, alone: bool = False) -> str | None:
-    """Why a model cannot use a `NestedCache`. The probe runs on first use, and once more if hooks come or go."""
+def why_not(override: Override, alone: bool = False, inputs: Inputs | None = None) -> str | None:
+    """Why a model cannot use a `NestedCache` for `inputs`. Probes run on first use, and again if hooks come or go."""
     if not override.takes_nested_cache:
         return "it runs the stock way"
     if not interface.route(override.module.config):
         return "it has an attention function of its own"
-    return _probed(override, why_no_nested_cache, alone, unknown="it was sharded before it could be probed")
+    unknown = "it was sharded before it could be probed"
+    reason = _probed(override, why_no_nested_cache, alone, unknown)
+    if not reason and inputs and inputs.get("token_type_ids") is not None:
+        return _probed(override, why_no_token_types, alone, unknown)
+    return reason
 
 
 def positions_of(override: Override) -> str | None:

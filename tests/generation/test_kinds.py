@@ -89,3 +89,12 @@ def test_sources_that_are_encoded_and_nested(beams):
     rows, settings = prompts(), SETTINGS | {"num_beams": beams}
     encoded = patched.get_encoder()(input_ids=nested_tensor(rows))
     assert patched.generate(encoder_outputs=encoded, **settings).tolist() == alone(stock, rows, **settings)
+
+
+@pytest.mark.parametrize(("model_type", "is_nested"), [("gpt2", True), ("gemma3", False)])
+def test_token_types_that_are_embedded_or_shape_the_mask(model_type, is_nested):
+    (stock, patched), batch = pair(model_type), padded(prompts())
+    batch["token_type_ids"] = batch["input_ids"] % 2 * batch["attention_mask"]
+    outputs = patched.generate(**batch, **SETTINGS, return_dict_in_generate=True)
+    assert isinstance(cache_in(outputs), NestedCache) == is_nested
+    assert torch.equal(outputs.sequences, stock.generate(**batch, **SETTINGS))
