@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ TASKS = (
 
 # Where the default configuration does not build, or leaves out a kind of layer that checkpoints have.
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_CROSSING = {"is_decoder": True, "add_cross_attention": True}
 _WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 8}
 _INDEXER |= {"indexer_compress_ratio": 4}
@@ -32,8 +34,15 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
     "blt": {"use_cache": False},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}  # as in v3
+    | {"share_att_key": True, "position_biased_input": False},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "encoder-decoder": {
+        "encoder": {"model_type": "bert"},
+        "decoder": {"model_type": "gpt2"} | _CROSSING,
+        "pad_token_id": 0,
+    },
     "esm": {"vocab_size": 128, "pad_token_id": 1, "mask_token_id": 2, "position_embedding_type": "rotary"},
     "esmc": {"vocab_size": 128},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
@@ -67,9 +76,9 @@ def architectures() -> dict[str, str]:
     return dict(sorted({key: name for task in reversed(TASKS) for key, name in classes(task).items()}.items()))
 
 
-def build(model_type: str, class_name: str | None = None) -> Any:
+def build(model_type: str, class_name: str | None = None, **settings: Any) -> Any:
     model_class = getattr(transformers, class_name or architectures()[model_type])
-    config = AutoConfig.for_model(model_type, **SETTINGS.get(model_type, {}))
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(SETTINGS.get(model_type, {})) | settings)
     if not isinstance(config, model_class.config_class):
         config = config.get_text_config(decoder=True)
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:

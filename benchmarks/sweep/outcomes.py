@@ -66,11 +66,11 @@ def _time_limit() -> Iterator[None]:
         signal.signal(signal.SIGALRM, previous)
 
 
-def examine(model_type: str, class_name: str | None = None) -> Outcome:
+def examine(model_type: str, class_name: str | None = None, **settings: Any) -> Outcome:
     outcome = Outcome(model_type)
     try:
         with _time_limit():
-            stock = parity.stock_run(build, model_type, class_name)
+            stock = parity.stock_run(build, model_type, class_name, **settings)
             twin = copy.deepcopy(stock)
             _compare(stock, twin, _examples(stock), outcome)
     except parity.StockFails as failure:

@@ -54,7 +54,7 @@ def examples(model: Any, lengths: tuple[int, ...] = LENGTHS) -> Rows:
     return rows
 
 
-def padded(model: Any, rows: Rows, side: str = "right") -> dict[str, Any]:
+def padded(model: Any, rows: Rows, side: Any = "right") -> dict[str, Any]:
     batch = dict(NestedCollator()(rows))
     batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     if "decoder_input_ids" in batch:
@@ -98,6 +98,10 @@ def _compare(stock: Any, patched: Any, ours: list[Tensor], theirs: list[Tensor])
     return max(*errors, error(_gradient(patched, objectives[0]), expected))  # type: ignore[arg-type]
 
 
+def _terms(row: dict[str, Any]) -> int:
+    return int((row["labels"] != -100).sum()) if "labels" in row else 1
+
+
 def nested_batch(stock: Any, patched: Any, rows: Rows) -> float:
     """Against each sequence alone. The loss is the mean of its terms, and so weighs each sequence by their number."""
     alone = [stock_run(stock, **padded(stock, [row])) for row in rows]
@@ -106,12 +110,9 @@ def nested_batch(stock: Any, patched: Any, rows: Rows) -> float:
     ours = [result.values() if isinstance(result, NestedTensor) else result.flatten(0, 1)]
     theirs = [torch.cat([_result(output)[0] for output in alone])]
     if "loss" in outputs:
-        terms = [
-            (output.loss, int((row.get("labels", row.get("start_positions")) != -100).sum()))
-            for output, row in zip(alone, rows)
-        ]
+        terms = [(output.loss, _terms(row)) for output, row in zip(alone, rows)]
         ours.append(outputs.loss)
-        theirs.append(sum(loss * count for loss, count in terms if count) / sum(count for _, count in terms))
+        theirs.append(torch.stack([loss * count for loss, count in terms if count]).sum() / sum(map(_terms, rows)))
     return _compare(stock, patched, ours, theirs)
 
 
@@ -128,7 +129,7 @@ def padded_batch(stock: Any, patched: Any, rows: Rows, side: str) -> float:
         return [result[real] if result.shape[:2] == real.shape else result, *losses]
 
     expected = stock_run(stock, **batch)
-    if not _result(expected).isfinite().all():
+    if not all(x.isfinite().all() for x in (_result(expected), *observed(expected))):
         raise StockFails("its result is not finite")
     outputs = patched(**batch)
     if _result(outputs).shape != _result(expected).shape or not _result(outputs).isfinite().all():
@@ -157,7 +158,7 @@ def generation(stock: Any, patched: Any, rows: Rows) -> float:
 
 
 def _first_tokens(rows: Rows) -> Rows:
-    """A length of one is easily taken for a dimension that broadcasts. An encoder-decoder's sources stay as they are."""
+    """A length of one is easily taken for a dimension that broadcasts. An encoder-decoder keeps its sources."""
     name = "decoder_input_ids" if "decoder_input_ids" in rows[0] else "input_ids"
     return [{"input_ids": row["input_ids"], name: row[name][:1]} for row in rows[:3]]
 

@@ -19,7 +19,7 @@ from .lm_head import HeadForward
 from .override import Override
 from .plan import Plan
 from .stacks import StackForward
-from .structure import is_audio, own_modules, roles, stacks_of
+from .structure import is_audio, own_modules, roles, slides_by_cache, stacks_of
 
 _FOR_ROLE = {"packed": PackedForward, "mixer": MixerForward, "open": OpenForward, "single": SequenceForward}
 
@@ -44,6 +44,7 @@ def apply_to_stack(stack: nn.Module, plan: Plan, linear: Linear = F.linear) -> S
     parts = list(roles(stack, plan.by_sequence)) if plan.mode == "packed" else []
     mixers = [module for module, role in parts if role == "mixer"]
     override.plan, override.is_open = plan, any(role != "packed" for _, role in parts)
+    override.slides_by_cache = slides_by_cache(stack)
     override.mixers = tuple(sorted({type(mixer).__name__ for mixer in mixers}))
     for config in _configurations([stack, *inner]) if override.takes_carriers or took_carriers else ():
         (interface.route if override.takes_carriers else interface.restore)(config)

@@ -155,7 +155,7 @@ class OuterForward(ModelForward):
     def _repadded(self, inputs: Inputs, way: Route) -> Any:
         """Padded on the way in, and nested again on the way out. The stacks still drop the padding."""
         model, source, target = self.module, self._source(inputs), self._target(inputs)
-        kept = TOKEN_LABELS if way == "merged" else ()
+        kept = TOKEN_LABELS if way == "merged" and has_token_labels(model) else ()
         if way == "merged":
             inputs = nest(inputs, target.nested_layout, kept)
         stacks_images = self.takes("pixel_attention_mask") or self.takes("aspect_ratio_ids")
@@ -254,7 +254,8 @@ class OuterForward(ModelForward):
     def _has_prefixes(self, inputs: Inputs) -> bool:
         ids = inputs.get("input_ids")
         is_batch = ids is not None and len(ids) > 1 and inputs.get("start_positions") is None
-        return is_batch and not self.plan.keeps and self.stacks[0].shares and dense_layout(self.stacks[0], inputs)
+        stack = self.stacks[0]
+        return is_batch and not self.plan.keeps and stack.shares and dense_layout(stack, inputs) is not None
 
     def _as_told(self, reason: str | None, inputs: Inputs) -> Any:
         """The stock code, whose stacks unpad by themselves unless there is a reason not to."""

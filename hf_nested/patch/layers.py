@@ -205,7 +205,8 @@ class _Filling:
     """Fills an empty stock cache as the padded batch would, while attention goes on with the unpadded keys."""
 
     def __init__(self, cache: Any, layout: Layout) -> None:
-        self.cache, self.layout = cache.cache if isinstance(cache, _Filling) else cache, layout
+        self.cache: Any = cache.cache if isinstance(cache, _Filling) else cache
+        self.layout = layout
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.cache.update(self._padded(keys), self._padded(values), *args, **kwargs)

@@ -28,16 +28,22 @@ class Carrier:
     queries: Layout | None = None  # in cross-attention
     pattern: Tensor | None = None  # (sequences, width, width), where no band describes the mask
 
+    def __getitem__(self, key: tuple[Any, ...]) -> Carrier:
+        """Gemma 4 slices its masks for the logits that are kept, by default all."""
+        if not all(isinstance(x, slice) and not x.start and x.stop is None and x.step is None for x in key):
+            raise NotImplementedError("an unpadded batch has no attention mask to index")
+        return self
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         if self.pattern is None:
             return varlen_attention(query, key, value, self.queries or self.keys, self.keys, band=self.band, **options)
         lengths, bias, outputs = self.keys.length_list(), options.pop("bias"), []
         starts = [0] * len(lengths) if self.keys.starts is None else self.keys.starts.tolist()
         members = zip(*(tensor.split(lengths) for tensor in (query, key, value)), strict=True)
-        for states, pattern, start, length in zip(members, self.pattern, starts, lengths):
+        for (q, k, v), pattern, start, length in zip(members, self.pattern, starts, lengths):
             seen = pattern[start : start + length, start : start + length].to(query.device)
             own = query.new_zeros(query.shape[1], 1, 1) if bias is None else bias[:, :length, :length]
-            outputs.append(varlen_attention(*states, Layout.of([length]), bias=own.where(seen, -torch.inf), **options))
+            outputs.append(varlen_attention(q, k, v, Layout.of([length]), bias=own.where(seen, -torch.inf), **options))
         return torch.cat(outputs)
 
 

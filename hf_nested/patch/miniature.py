@@ -24,16 +24,18 @@ _LIMITS = {
     r"position_buckets|.*rope_head_dim|rotary_dim|.*nope_head_dim": HEAD // 2,
     r"max_.*position.*|n_positions|n_ctx|max_seq_len|context_length|model_max_length": 4 * HIDDEN,
     r"mamba_(n|num)_heads|n_mamba_heads": 2 * HEADS,
-    r"(.*_)?(num_key_value_heads|kv_heads|query_groups|key_heads)|.*n_?groups?|.*expert_group|o_groups|index_num_heads": 2,
+    r"(.*_)?(num_key_value_heads|kv_heads|query_groups|key_heads)|index_num_heads": 2,
+    r".*n_?groups?|.*expert_group|o_groups": 2,
     r".*heads|n_head|.*_groups|(.*_)?(d_)?state(_size)?": HEADS,
     r".*head_?(dim|size)|dim_head|.*d_(head|kv)|kv_channels|query_pre_attn_scalar|.*rank": HEAD,
     r".*experts_per_tok.*|moe_k|.*top_?k(_experts)?|.*shared_experts|expert_capacity": 2,
     r".*experts|zero_expert_num": 8,
-    r"mamba_d_ssm": 2 * HIDDEN,
-    r".*(intermediate|ffn|feed_forward|hidden|embed|embedding|emb|bottleneck|latent|projection|proj)_(size|dim).*|"
     r"(.*_)?dim|d_(model|ff|inner|latents)|dim_ff|dff|n_(embd|inner)|lru_width|num_latents": HIDDEN,
+    r"mamba_d_ssm": 2 * HIDDEN,
+    r".*(intermediate|ffn|feed_forward|hidden|emb(ed|edding)?|bottleneck|latent|proj)_(size|dim).*": HIDDEN,
     r"first_k_dense_replace|num_dense_(layers|blocks)|topk_group": 1,
 }
+_DROPPED = ("dtype", "quantization_config", "_name_or_path", "output_attentions")
 _DEPTH = re.compile(r"(.*_)?(num|n)_(.*_)?layers?|(.*coder|[lrx])_layers|depth|num_layers_per_stack|num_blocks")
 
 
@@ -71,7 +73,7 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
             limit = depth * (1 + shares)
         return value if limit is None else min(value, limit)
 
-    small = {name: shrink(name, value) for name, value in settings.items()}
+    small = {name: shrink(name, value) for name, value in settings.items() if name not in _DROPPED}
     _fit(settings, small)
     return small
 
@@ -102,8 +104,6 @@ def _fit(settings: dict[str, Any], small: dict[str, Any]) -> None:
 def miniature(model_class: Any, config: Any, **changes: Any) -> Any:
     """A tiny `model_class` in eval mode. It draws from torch's generator, and raises if `config` does not shrink."""
     settings = shrunk(config.to_dict()) | changes
-    for name in ("dtype", "quantization_config", "_name_or_path"):
-        settings.pop(name, None)
     attention = settings.pop("attn_implementation", None)
     small = type(config).from_dict(settings)
     small._attn_implementation = attention

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+T = TypeVar("T")
 
 
 class Override:
@@ -42,7 +44,8 @@ class Override:
 
     @staticmethod
     def remove(module: nn.Module) -> None:
-        if (override := module.__dict__.pop("_hf_nested", None)) is None:
+        override: Any = module.__dict__.pop("_hf_nested", None)
+        if override is None:
             return
         override.active = False  # whatever has wrapped it since, such as accelerate's autocast, still calls it
         del module.__dict__["_replicate_for_data_parallel"]
@@ -95,7 +98,12 @@ class Override:
         return "forward"
 
 
-@cache
+def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """`cache`, with a signature by which classes count as hashable."""
+    return cache(function)
+
+
+@per_class
 def parameter_names(module_class: type[nn.Module]) -> tuple[str, ...]:
     parameters = list(inspect.signature(module_class.forward).parameters.values())[1:]
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)

@@ -6,7 +6,6 @@ weights, device and attention backend, if the model can run. A model without a m
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import json
 import logging
@@ -55,11 +54,14 @@ def without_trace(function: Callable[..., T], *args: Any) -> T:
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         logging.disable(logging.CRITICAL)
-        with contextlib.ExitStack() as stack:
-            for context in (torch.random.fork_rng(devices), warnings.catch_warnings(), _disable_current_modes()):
-                stack.enter_context(context)  # type: ignore[arg-type]
-            for context in (torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast()):
-                stack.enter_context(context)  # type: ignore[arg-type]
+        with (
+            torch.random.fork_rng(devices),
+            warnings.catch_warnings(),
+            _disable_current_modes(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch._C._DisableAutocast(),  # type: ignore[attr-defined]
+        ):
             warnings.simplefilter("ignore")
             torch.default_generator.manual_seed(0)
             return contextvars.Context().run(function, *args)
@@ -148,6 +150,8 @@ def _ruled_out(stack: Any) -> dict[str, str]:
     for name, applies, strongest, reason in _EXCEPTIONS:
         if (value := getattr(stack.config, name, None)) is not None and applies(value):
             reasons |= dict.fromkeys(STACK_MODES[: STACK_MODES.index(strongest)], reason)
+    if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in own_modules(stack)):
+        reasons |= dict.fromkeys(STACK_MODES[:-1], "in training its batch norm mixes the sequences")
     if not any(is_attention(module) or is_mixer(module) for module in own_modules(stack)):
         reasons.setdefault("packed", "it does not use transformers' AttentionInterface")
     return reasons

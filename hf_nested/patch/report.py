@@ -84,7 +84,8 @@ def patch_report(model: nn.Module) -> PatchReport:
     }
     stacks = {path: override for path, override in overrides.items() if isinstance(override, StackForward)}
     unpadded: list[str] = []
-    padded, limits = {}, {}
+    padded: dict[str, str] = {}
+    limits: dict[str, str] = {}
     for path, override in overrides.items():
         if path not in stacks and override.module not in roots:
             continue
@@ -144,7 +145,7 @@ def _parts_around_stacks(override: Any) -> dict[str, str | None]:
 def _why_no_nested_cache(override: Any) -> str | None:
     """As far as is known: that probe runs on the first call of `generate`."""
     if not override.takes_nested_cache:
-        return "its layers are not all packed"
+        return "its layers need one"
     return vars(override).get("verdicts", {}).get(("why_no_nested_cache", False))
 
 

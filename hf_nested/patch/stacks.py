@@ -52,11 +52,12 @@ class StackForward(ModelForward):
     """Its masks become carriers and its layers pack the nested hidden states, or it runs stock on padded groups."""
 
     mixers: tuple[str, ...] = ()  # their classes
+    slides_by_cache = False
     is_open = False  # whether nested tensors go through some of its layers
 
     is_packed = property(lambda self: self.plan.mode == "packed")
     takes_carriers = property(lambda self: self.is_packed and not self.plan.by_sequence)
-    takes_nested_cache = property(lambda self: self.takes_carriers and not self.mixers)  # type: ignore[assignment]
+    takes_nested_cache = property(lambda self: self.takes_carriers and not (self.mixers or self.slides_by_cache))  # type: ignore[assignment]
 
     def is_nested(self, inputs: Inputs) -> bool:
         if isinstance(tokens_of(inputs), NestedTensor) or isinstance(inputs.get("encoder_hidden_states"), NestedTensor):
@@ -174,6 +175,9 @@ class StackForward(ModelForward):
             return "it has an attention function of its own"
         if is_set("output_attentions", inputs, config):
             return "output_attentions is set"
+        keep = inputs.get("logits_to_keep")
+        if (isinstance(keep, Tensor) or keep) and self.takes("logits_to_keep"):
+            return "its last layers run on the kept logits only"
         if not self.plan.records and is_set("output_hidden_states", inputs, config):
             return "its hidden states are not all batch x length"
         # Qwen3-VL adds these to the rows of its image tokens, so the batch must stay whole.

@@ -5,14 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Iterator
-from functools import cache
 from typing import Any, Literal
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .override import parameter_names
+from .override import parameter_names, per_class
 
 # packed  it gets (1, tokens, hidden)
 # mixer   it mixes a sequence's tokens other than by attention, and gets batch x length
@@ -72,7 +71,7 @@ def has_cross_attention(stack: nn.Module) -> bool:
     return takes_source and any(_CROSS_ATTENTION.search(path + type(x).__name__) for path, x in stack.named_modules())
 
 
-@cache
+@per_class
 def _names_in_forward(module_class: type[nn.Module]) -> frozenset[str]:
     code = getattr(inspect.unwrap(module_class.forward), "__code__", None)
     return frozenset(code.co_names if code else ())
@@ -94,6 +93,12 @@ def is_mixer(module: nn.Module) -> bool:
 def reads_positions(module: nn.Module) -> bool:
     """T5's relative bias and Llama 4's temperature count along their input, which would be the whole packed row."""
     return is_attention(module) and not _names_in_forward(type(module)).isdisjoint({"arange", "compute_bias"})
+
+
+def slides_by_cache(stack: Any) -> bool:
+    """Moshi's window is not in its mask: it applies only while decoding, as the stock cache forgets keys."""
+    has_window = getattr(stack.config, "sliding_window", None) and not getattr(stack.config, "layer_types", None)
+    return bool(has_window) and not any("sliding" in name for name in _names_in_forward(type(stack)))
 
 
 def roles(module: nn.Module, by_sequence: bool, in_layer: bool = False) -> Iterator[tuple[Any, Role]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -10,6 +9,7 @@ from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .override import per_class
 from .structure import own_modules
 
 # Where the hooks and the modules come from that work token by token inside these models. PEFT's hooks pick an adapter
@@ -78,7 +78,7 @@ def foreign_code(model: nn.Module) -> str | None:
     return None
 
 
-@cache
+@per_class
 def _category(module_class: type[nn.Module]) -> str:
     if issubclass(module_class, PreTrainedModel):
         return "model"

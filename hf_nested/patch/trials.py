@@ -156,7 +156,9 @@ class Trial:
         for name, value in self._nested(rows).items():
             batch[name] = value
             if isinstance(value, NestedTensor):
-                own = "right" if name.startswith(("decoder", "labels")) and "decoder_input_ids" in rows[0] else side
+                own: Any = (
+                    "right" if name.startswith(("decoder", "labels")) and "decoder_input_ids" in rows[0] else side
+                )
                 fill = IGNORE if name == "labels" else pad if name.endswith("input_ids") else 0
                 batch[name] = value.to_padded_tensor(fill, side=own)
                 prefix = name.partition("_")[0] + "_" if name.startswith(("encoder", "decoder")) else ""
@@ -225,7 +227,7 @@ class Trial:
     def linears_see_the_batch(self) -> bool:
         """Whether the input of a linear layer is batch x length whenever it might seem to be."""
         batch, shapes = self._padded(self.rows[1:]), set()
-        widths = {x.shape[:2] for x in batch.values() if isinstance(x, Tensor)}
+        widths = {tuple(x.shape[:2]) for x in batch.values() if isinstance(x, Tensor)}
         linears = filter(is_linear, self.stock.modules())
         hooks = [each.register_forward_pre_hook(lambda _, args: shapes.add(args[0].shape[:-1])) for each in linears]
         try:

@@ -16,8 +16,8 @@ pytestmark = pytest.mark.usefixtures("torch_matmul")
 
 KINDS = {
     "packed": (
-        *("t5", "umt5", "bart", "marian", "m2m_100", "mbart", "t5gemma"),  # encoder-decoders
-        *("mixtral", "gpt_oss", "llama4_text", "deepseek_v3", "albert", "doge"),
+        *("t5", "mt5", "bart", "marian", "m2m_100", "mbart", "t5gemma"),  # encoder-decoders
+        *("mixtral", "gpt_oss", "llama4_text", "deepseek_v3", "albert", "axk2", "moshi"),
         *("bart:BartForSequenceClassification", "t5:T5ForQuestionAnswering", "opt", "gemma3"),
     ),
     "hybrid": ("qwen3_next", "qwen3_5_text", "jamba", "lfm2", "nemotron_h", "mamba2", "switch_transformers"),
@@ -38,6 +38,23 @@ def test_forward_gradients_and_generation(kind, name):
     assert (outcome.kind, outcome.faults) == (kind, [])
     assert "nested" in outcome.errors and ("right" in outcome.errors or kind == "alone")
     assert outcome.work < (1.02 if kind == "packed" else 1.3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "name", "settings"),
+    [
+        ("packed grouped", "falcon", {"alibi": True}),
+        ("packed", "gemma3_text", {"use_bidirectional_attention": True}),
+        ("packed", "gemma4_text", {"num_kv_shared_layers": 4}),
+        ("packed", "llama4_text", {"attn_scale": 2.0}),
+        ("packed", "gemma3:Gemma3ForSequenceClassification", {}),
+        ("grouped", "deberta-v2", {"conv_kernel_size": 3}),
+    ],
+)
+def test_options_that_change_how_a_model_runs(kind, name, settings):
+    outcome = examine(*name.split(":"), **settings)
+    assert outcome.kind in kind.split() and not outcome.faults
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bart", "marian", "mbart"])
@@ -72,6 +89,17 @@ def test_encoder_and_decoder_run_by_themselves(model_type):
         assert_close(dense[index], alone.logits[0, :1])
 
 
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_layers_that_run_on_the_kept_logits_only(use_cache):
+    stock = build("gemma4_text", num_kv_shared_layers=4)
+    patched, rows = patch_model(copy.deepcopy(stock)), parity.examples(stock)
+    batch = parity.padded(stock, rows, "left") | {"labels": None, "logits_to_keep": 1, "use_cache": use_cache}
+    expected = stock(**batch).logits
+    assert_close(patched(**batch).logits, expected, 2e-4)
+    ids = NestedCollator()(rows)["input_ids"]
+    assert_close(patched(ids, logits_to_keep=1).logits[:, -1], expected[:, 0], 2e-4)
+
+
 def test_no_bias_of_t5_spans_the_packed_row():
     patched = pair("t5")[1]
     rows = [{"input_ids": [5] * 16, "labels": [6] * (8 + index % 8)} for index in range(64)]
@@ -84,8 +112,11 @@ def test_no_bias_of_t5_spans_the_packed_row():
 def test_the_auxiliary_loss_is_that_of_the_padded_batch(model_type):
     stock, patched = pair(model_type)
     rows = parity.examples(stock)
+    try:
+        expected = stock(**parity.padded(stock, rows), output_router_logits=True)
+    except ValueError:
+        pytest.skip("in this version of transformers, the stock model has no working auxiliary loss")
     outputs = patched(**NestedCollator()(rows), output_router_logits=True)
-    expected = stock(**parity.padded(stock, rows), output_router_logits=True)
     assert_close(outputs.loss, expected.loss)
     assert_close(tiny.gradients(patched, outputs.loss), tiny.gradients(stock, expected.loss), 1e-4)
     if model_type != "switch_transformers":
