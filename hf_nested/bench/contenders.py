@@ -46,11 +46,10 @@ def _run(model: Any, inputs: dict[str, Any], pool: Callable[[Any], Tensor], weig
 
 def _likelihoods(logits: Tensor, labels: Tensor) -> Tensor:
     """Of each example's labelled tokens."""
-    scores = []
-    for own, targets in zip(logits, labels):
-        (positions,) = (targets[1:] != -100).nonzero(as_tuple=True)
-        scores.append(-torch.nn.functional.cross_entropy(own[positions], targets[positions + 1], reduction="sum"))
-    return torch.stack(scores)
+    targets = labels.roll(-1, 1)
+    counted = (targets != -100) & (torch.ones_like(labels).cumsum(1).roll(-1, 1) > 1)
+    losses = torch.nn.functional.cross_entropy(logits[counted].float(), targets[counted], reduction="none")
+    return -torch.stack([part.sum() for part in losses.split(counted.sum(1).tolist())])
 
 
 def padded(model: Any) -> Step:

@@ -22,6 +22,7 @@ from ..tensor.dispatch import Function
 from .chunked_loss import chunked_cross_entropy
 from .cpu_matmul import Linear, LinearForward
 from .inputs import IGNORE, TOKEN_LABELS, Inputs
+from .lazy import LazyLogits, RepeatedLogits
 from .sharing import distinct_rows
 
 # While a labelled training step runs: its head, and how many labels it has at most.
@@ -77,8 +78,9 @@ class HeadForward(LinearForward):
         if self.previous is not None or input.axis:
             return self.stock(input)
         if step is None or step[0] is not head:
-            if (shared := distinct_rows(input.values())) is not None:
-                return input.with_values(super().forward(shared[0]).index_select(0, shared[1]))
+            if not torch.is_grad_enabled() and (shared := distinct_rows(input.values())) is not None:
+                logits = super().forward(shared[0])
+                return RepeatedLogits.like(input, logits.shape[-1], logits.dtype, (logits, shared[1]))
             return input.with_values(super().forward(input.values()))
         device = input.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device) and input.dtype != torch.float64
@@ -150,33 +152,17 @@ def _without_autocast(tensor: Tensor) -> Any:
     return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 
 
-class DeferredLogits(NestedTensor):
-    """Nested logits whose buffer is computed on first use. From then on they are an ordinary `NestedTensor`."""
+class DeferredLogits(LazyLogits):
+    """Of a labelled training step. What the model does to them is recorded."""
 
     recipe: _Recipe
 
     @classmethod
     def of(cls, recipe: _Recipe) -> DeferredLogits:
-        hidden = recipe.hidden
-        shape = (*hidden.shape[:-1], len(recipe.weights.weight))
-        logits = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtype, device=hidden.device)
-        logits.__dict__ = {
-            "recipe": recipe,
-            "nested_layout": hidden.nested_layout,
-            "axis": 0,
-            "options": hidden.options,
-            "_shape": shape,
-        }
-        return logits
+        return cls.like(recipe.hidden, len(recipe.weights.weight), recipe.dtype, recipe)
 
-    def __getattr__(self, name: str) -> Any:
-        if name != "_buffer":
-            raise AttributeError(name)
-        self._buffer = self.recipe.compute()
-        self.__class__ = NestedTensor  # type: ignore[assignment]
-        del self.recipe
-        with torch.enable_grad():
-            return self.attach()._buffer
+    def compute(self) -> Tensor:
+        return self.recipe.compute()
 
     dtype = property(lambda self: self.recipe.dtype)
     device = property(lambda self: self.recipe.hidden.device)

@@ -1,5 +1,7 @@
 """The loss does without logits, and whoever reads them gets the right ones."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -134,3 +136,16 @@ def test_a_label_outside_the_vocabulary_fails():
     patched = tiny.pair("llama", "LM")[1]
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
         patched(**tiny.nested([{"input_ids": [5, 6], "labels": [5, tiny.VOCAB]}]))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_logits_of_shared_tokens_are_repeated_on_demand(mode):
+    stock, patched = tiny.pair("llama", "LM")
+    rows = [{"input_ids": [10, 11, 12, 13, *ending]} for ending in ([20], [21, 22, 23], [])]
+    ids, expected = tiny.nested(rows)["input_ids"], stock(**tiny.padded(rows)).logits
+    with mode():
+        logits = patched(ids).logits
+    assert_close(logits[ids > 12], expected[ids.tensor > 12])
+    assert "_buffer" not in vars(logits)
+    assert_close(logits[1], expected[1])
+    assert_close(copy.deepcopy(logits).values(), expected[ids.mask])
