@@ -290,4 +290,4 @@ def _with_carriers(inputs: Inputs, prepared: Any, layout: Layout) -> Inputs:
     if prepared is None:
         return inputs
     carriers = {name: carrier_of(allows, layout, mask.device) for name, (mask, allows) in prepared.items()}
-    return inputs | {"attention_mask": carriers.get(None, carriers)}
+    return inputs | {"attention_mask": carriers}

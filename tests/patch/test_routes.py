@@ -12,6 +12,7 @@ from transformers import (
     BertPreTrainedModel,
     DynamicCache,
 )
+from transformers.masking_utils import create_causal_mask
 
 from hf_nested import nested_tensor, patch_model
 from hf_nested.compat import cache_of
@@ -57,6 +58,13 @@ def test_padded_calls_that_keep_their_padding(case):
     model_type, head, side, change = CALLS[case]
     stock, patched = tiny.pair(model_type, head)
     assert_runs_as_stock(stock, patched, change(tiny.padded(tiny.examples(stock), side)))
+
+
+def test_a_mask_that_the_caller_prepared():
+    stock, patched = tiny.pair("llama")
+    batch = tiny.padded(tiny.examples(stock))
+    mask = create_causal_mask(patched.config, torch.empty(6, 12, 32), batch["attention_mask"], None)
+    assert_runs_as_stock(stock, patched, batch | {"attention_mask": mask})
 
 
 def test_the_reason_is_logged(caplog):

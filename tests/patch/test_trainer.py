@@ -1,5 +1,6 @@
 """`Trainer` on nested batches, against `Trainer` on padded ones."""
 
+import socket
 import subprocess
 import sys
 
@@ -97,9 +98,9 @@ def test_answer_spans_never_fall_on_padding(tmp_path):
 
 def test_two_processes(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    subprocess.run(
-        [*launch, "--master-port=29617", "-m", "tests.patch.test_trainer", str(tmp_path)], check=True, timeout=300
-    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launch.append(f"--master-port={free.getsockname()[1]}")
+    subprocess.run([*launch, "-m", "tests.patch.test_trainer", str(tmp_path)], check=True, timeout=300)
 
 
 if __name__ == "__main__":  # in each of two processes. The last batch of a prediction is uneven.
