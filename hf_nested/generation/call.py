@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
-from ..compat import CACHE, cache_of
+from ..compat import CACHE, cache_of, shallow_copy
 from .cache import Decoding, NestedCache
 from .forward import scales_rope_by_length
 from .prompts import Prompts, tokens_of
@@ -49,7 +49,7 @@ class Call:
         self.finished, self.ends = np.zeros(0, bool), np.zeros(0, np.int64)
 
     def run(self) -> Any:
-        twin, prompts = copy.copy(self.model), self.prompts
+        twin, prompts = shallow_copy(self.model), self.prompts
         twin.__dict__.update({name: getattr(self, name) for name in _HOOKS})
         # Only the indices of its steps tell where a beam ends.
         needs_indices = prompts.lengths is not None and self.config.num_beams > 1

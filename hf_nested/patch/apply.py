@@ -10,10 +10,12 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from . import interface
+from .adoption import release
 from .cached import Generate
 from .cpu_matmul import Linear, LinearForward
 from .heads import OuterForward
 from .layers import ClipsForward, MixerForward, OpenForward, PackedForward, SequenceForward
+from .libraries import Owner
 from .linears import RowsForward, is_linear, restore_recomputation
 from .lm_head import HeadForward
 from .override import Override
@@ -75,13 +77,19 @@ def apply_around_stacks(model: Any, plan: Plan, linear: Linear = F.linear) -> Ou
     for module in own_modules(model) if linear is not F.linear else ():
         if LinearForward.fits(module):
             RowsForward.install(module, linear)
-    return OuterForward.install(model)
+    root = OuterForward.install(model)
+    root.as_owner = Owner()
+    root.as_owner.become(root)
+    for stack in filter(None, root.stacks):
+        stack.owner = root.as_owner
+    return root
 
 
 def remove(model: nn.Module) -> None:
     for config in _configurations(model.modules()):
         interface.restore(config)
     for module in model.modules():
+        release(module)
         Override.remove(module)
         Generate.remove(module)
         restore_recomputation(module)

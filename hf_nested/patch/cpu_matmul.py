@@ -139,6 +139,6 @@ class LinearForward(Override):
 
     def forward(self, input: Tensor) -> Tensor:
         layer = self.module
-        if type(layer) is nn.Linear:
+        if isinstance(layer, nn.Linear):  # FSDP gives it a class of its own
             return self.linear(input, layer.weight, layer.bias)
         return self.linear(input, layer.weight.T, layer.bias) if _is_plain(input, layer.weight) else self.stock(input)

@@ -13,6 +13,7 @@ from ..tensor import Layout, NestedTensor
 from ..tensor.dispatch import describe
 from ..tensor.nested import wrap
 from .cached import on_nested_cache
+from .compiling import leaves_graph, outside_graph
 from .inputs import (
     TOKEN_INPUTS,
     TOKEN_LABELS,
@@ -24,6 +25,7 @@ from .inputs import (
     tokens_of,
     wants_tuple,
 )
+from .libraries import for_scoring
 from .override import Override
 from .plan import Plan, Tally
 from .route import route
@@ -31,10 +33,7 @@ from .support import native_classes
 
 logger = logging.getLogger("hf_nested")
 
-
-def is_tracing() -> bool:
-    """A recorded graph cannot depend on what a mask holds."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+STOCK_CACHE = "a stock cache holds a padded batch, so it cannot be used with nested input"
 
 
 def place_of(module: nn.Module) -> tuple[torch.device, torch.dtype] | None:
@@ -52,14 +51,26 @@ class ModelForward(Override):
         self.reprobe: Callable[[Any], None] | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self.named(args, kwargs)
+        if not torch.compiler.is_compiling():
+            return for_scoring(self.module, self.routed(self.named(args, kwargs)))
+        if (compiler := leaves_graph(kwargs)) is not None:
+            return outside_graph(compiler, self.forward, *args, **kwargs)
+        if any(isinstance(value, NestedTensor) for value in (*args, *kwargs.values())):
+            return outside_graph(None, self.forward, *args, **kwargs)
+        return self.stock(*args, **kwargs)
+
+    def routed(self, inputs: Inputs) -> Any:
         if (outputs := on_nested_cache(self, inputs)) is not None:
             return outputs
         if self.is_nested(inputs):
             return self._run_nested(inputs)
-        if is_tracing() or route.get() == "stock":
-            return self.stock(*args, **kwargs)
+        if torch.jit.is_tracing() or route.get() == "stock":  # a recorded graph cannot depend on what a mask holds
+            return self.as_it_is(inputs)
         return as_requested(self.padded(self._for_named_outputs(inputs)), inputs, self.module.config)
+
+    def as_it_is(self, inputs: Inputs) -> Any:
+        """A padded batch, the stock way."""
+        return self.stock(**inputs)
 
     def is_nested(self, inputs: Inputs) -> bool:
         raise NotImplementedError
@@ -86,8 +97,6 @@ class ModelForward(Override):
         return inputs | {"return_dict": True} if wants_tuple(inputs, self.module.config) else inputs
 
     def _run_nested(self, inputs: Inputs) -> Any:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run_nested)(inputs)
         run, tokens = self._for_named_outputs(inputs), tokens_of(inputs)
         if isinstance(tokens, NestedTensor):
             if tokens.ragged_span != range(tokens.batch_rank, tokens.batch_rank + 1):

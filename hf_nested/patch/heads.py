@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.loss.loss_utils import ForQuestionAnsweringLoss
 
-from ..compat import cache_of
+from ..compat import cache_of, shallow_copy
 from ..tensor import Layout, NestedTensor
 from ..tensor.nested import wrap
 from ..tensor.padding import unpad
-from .forwards import ModelForward, refuse_stray_nested
+from .adoption import adopt
+from .forwards import STOCK_CACHE, ModelForward, refuse_stray_nested
 from .inputs import (
     IGNORE,
     TOKEN_INPUTS,
@@ -30,6 +32,7 @@ from .inputs import (
     tokens_of,
     with_mask,
 )
+from .libraries import Owner, scoring_labelled_tokens
 from .lm_head import deferring_logits
 from .override import Override
 from .padded import (
@@ -44,6 +47,7 @@ from .padded import (
     unknown_tensor,
     why_padding_stays,
 )
+from .parallel import refuse_sharded
 from .pieces import joined
 from .route import Route, calling, clips, route
 from .sharing import dense_layout
@@ -57,6 +61,7 @@ _SEQ2SEQ = (*_TARGETS, "decoder_attention_mask", "input_features", "encoder_outp
 class OuterForward(ModelForward):
     paths: tuple[str, ...] = ()  # of its stacks
     is_root = True  # or part of another model of transformers', which has then seen to the batch
+    as_owner: Owner | None = None  # of its stacks
 
     @property
     def stacks(self) -> list[Any]:
@@ -65,6 +70,19 @@ class OuterForward(ModelForward):
     @property
     def takes_nested_cache(self) -> bool:  # type: ignore[override]
         return self.plan.mode in ("nested", "merged") and bool(self.paths) and self.stacks[-1].takes_nested_cache
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.as_owner is not None:
+            self.as_owner.become(self)
+
+    def routed(self, inputs: Inputs) -> Any:
+        adopt(model := self.module)
+        if not inputs.get("fused_lm_head") or self.is_nested(inputs) or Override.of(model.base_model) is None:
+            return super().routed(inputs)
+        layout, causal = padded_layout(inputs), all(stack.current_plan().causal for stack in self.stacks)
+        reason = None if layout is None else reads_padding(model, inputs, layout, causal)
+        return scoring_labelled_tokens(model, partial(self._as_told, reason), inputs)
 
     def is_nested(self, inputs: Inputs) -> bool:
         if self.module.config.is_encoder_decoder or tokens_of(inputs) is None:
@@ -94,8 +112,8 @@ class OuterForward(ModelForward):
                 f"{type(model).__name__} takes one target for each example, but labels is nested. For multi-label "
                 "targets use floats, or NestedCollator(dense=['labels'])."
             )
-        if cache_of(inputs) is not None:
-            raise ValueError("a stock cache holds a padded batch, so it cannot be used with nested input")
+        if cache_of(inputs) is not None and self.current_plan().mode != "nested":
+            raise ValueError(STOCK_CACHE)
         mode, is_seq2seq = self.current_plan().mode, model.config.is_encoder_decoder
         if self.takes("use_cache"):
             inputs = inputs | {"use_cache": False}
@@ -146,7 +164,7 @@ class OuterForward(ModelForward):
 
     def _without_pad_token(self, **inputs: Any) -> Any:
         """Stock refuses to pool a batch without a pad token, so a twin of the model gets one that never occurs."""
-        twin, config = copy.copy(self.module), copy.copy(self.module.config)
+        twin, config = shallow_copy(self.module), copy.copy(self.module.config)
         config.__dict__["pad_token_id"], twin.__dict__["config"] = -1, config
         outputs = type(twin).forward(twin, **inputs)
         self.module.config.problem_type = config.problem_type  # the first loss sets it
@@ -193,6 +211,7 @@ class OuterForward(ModelForward):
 
     def _one_by_one(self, inputs: Inputs) -> Any:
         model, count = self.module, len(self._target(inputs))
+        refuse_sharded(model, self.plan.why_not.get("repadded", "its head must"))
 
         def example(value: Any, index: int) -> Any:
             if isinstance(value, NestedTensor):

@@ -18,7 +18,7 @@ from .report import patch_report
 from .stacks import StackForward
 from .structure import outermost_models
 from .support import foreign_code
-from .twins import can_run
+from .twins import can_run, is_quantised
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -50,7 +50,7 @@ def patch_model(model: Model, *, strict: bool = False, share_prefixes: bool = Tr
             override.share_prefixes = share_prefixes
         # Once the model is sharded, it is too late to find out.
         shares = share_prefixes and isinstance(override, StackForward) and override.shares
-        if shares and can_run(module) and not foreign_code(module):
+        if shares and can_run(module) and not is_quantised(module) and not foreign_code(module):
             without_trace(decide_sharing, override)
     return model
 

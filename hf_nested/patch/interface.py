@@ -9,19 +9,19 @@ from __future__ import annotations
 import copy
 import sys
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
-from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..attention import FlashKernel
 from ..attention.delegation import DelegatingMask
 from ..tensor import NestedTensor
 from ..tensor.nested import wrap
-from .masks import Carrier, Delegate, band_of, carrier_of, remember_origin
+from .documents import FOR_VARLEN_KERNELS, carrier_of_documents
+from .masks import Carrier, Delegate, TracedCarrier, band_of, carrier_of, own_kernel, remember_origin
 
 _PREFIX = "hf_nested:"
 _STOCK_NAMES: dict[str, str] = {}
@@ -30,7 +30,7 @@ _STOCK_NAMES: dict[str, str] = {}
 _KNOWN_TENSORS = {
     *("s_aux", "sinks", "position_bias", "scaling"),
     *("position_ids", "cache_position", "encoder_hidden_states", "num_items_in_batch", "shift_labels", "labels"),
-    *("token_type_ids", "logits_to_keep", "position_embeddings"),
+    *("token_type_ids", "logits_to_keep", "position_embeddings", *FOR_VARLEN_KERNELS),
 }
 
 
@@ -80,6 +80,8 @@ def _mask(stock: str, *, attention_mask: Any = None, **kwargs: Any) -> Any:
         if (band := band_of(allows)) is None:
             raise NotImplementedError("this model's attention mask is not a band")
         return Delegate(attention_mask.attends, band)
+    if attention_mask is None and not torch.compiler.is_compiling() and (documents := carrier_of_documents(allows)):
+        return documents
     mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[stock](attention_mask=attention_mask, **kwargs)
     return remember_origin(mask, attention_mask, allows)
 
@@ -92,7 +94,7 @@ def _attention(
         carrier = attention_mask if isinstance(attention_mask, Carrier) else Carrier(key.nested_layout)
         attention_mask = replace(carrier, queries=query.nested_layout, keys=key.nested_layout)
         states = [tensor.values().transpose(0, 1) for tensor in (query, key, value)]
-    elif isinstance(attention_mask, Carrier | Delegate):
+    elif isinstance(attention_mask, (Carrier, Delegate, TracedCarrier)):
         # From (1 or sequences, heads, tokens, size). Indexing would cost a zero-filled copy in the backward pass.
         states = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
     else:
@@ -105,7 +107,7 @@ def _attention(
     bias = kwargs.get("position_bias")
     if bias is not None and len(bias) != 1:
         raise NotImplementedError("unpadded attention does not take a position_bias for each sequence")
-    if bias is not None and not is_nested and isinstance(attention_mask, Carrier):
+    if bias is not None and not is_nested and not isinstance(attention_mask, Delegate):
         raise NotImplementedError("this position_bias spans the packed row")
     if is_nested and attention_mask.queries is not attention_mask.keys and not _has_own_bias(module):
         bias = None  # the zeros of T5's cross-attention, which would rule out the fastest kernels
@@ -117,7 +119,7 @@ def _attention(
         dropout=kwargs.get("dropout", 0.0),
         sinks=kwargs.get("s_aux", kwargs.get("sinks")),
         bias=None if bias is None else bias.squeeze(0),
-        preferred=own_kernel(stock),
+        **{"stock": stock} if isinstance(attention_mask, TracedCarrier) else {"preferred": own_kernel(stock)},
     )
     return wrap(output, query.nested_layout) if is_nested else output.unflatten(0, (len(query), query.shape[2])), None
 
@@ -134,15 +136,6 @@ def _stock_attention(stock: str, module: Any, *args: Any, **kwargs: Any) -> tupl
         restore(config)
         module.__dict__["config"] = config
     return ALL_ATTENTION_FUNCTIONS[stock](module, *args, **kwargs)
-
-
-@cache
-def own_kernel(stock: str) -> FlashKernel | None:
-    """The kernel that the model was loaded with."""
-    if "flash" not in stock:
-        return None
-    functions, _ = lazy_import_flash_attention(stock)
-    return None if functions[1] is None else FlashKernel(functions[1])
 
 
 # A model built from a patched model's configuration gets its name, and may run before anything has been routed.

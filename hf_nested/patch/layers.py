@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -17,11 +17,14 @@ from ..tensor import Layout, NestedTensor
 from ..tensor.nested import wrap
 from ..tensor.ops.tokens import as_tokens
 from ..tensor.padding import pad, unpad
+from .compiling import compiler_of, outside_graph, varying
 from .groups import Groups, by_length
 from .linears import skipping_padding
-from .masks import Carrier
+from .masks import Carrier, Delegate
 from .override import Override, parameter_names
 from .route import clips
+from .structure import is_attention
+from .traced import traced
 
 # Dense arguments with an entry for each position, by where their length is. Any nested argument is packed as well.
 _LENGTH_AXIS = {"position_ids": -1, "position_embeddings": -2, "attention_scaling": -2}
@@ -34,16 +37,21 @@ class _Converting(Override):
         names = parameter_names(type(self.module))
         hidden = args[0] if args else kwargs.get(names[0] if names else "hidden_states")
         if not isinstance(hidden, NestedTensor):
-            return self.stock(*args, **kwargs)
+            return self.stock(*args, **kwargs) if torch.compiler.is_compiling() else self.plain(args, kwargs)
+        if torch.compiler.is_compiling():
+            return outside_graph(None, self.forward, *args, **kwargs)
         return self.nested(hidden, dict(zip(names, args), **kwargs), len(args))
+
+    def plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.stock(*args, **kwargs)
 
     def nested(self, hidden: NestedTensor, inputs: dict[str, Any], positional: int) -> Any:
         raise NotImplementedError
 
-    def call(self, inputs: dict[str, Any], positional: int) -> Any:
+    def call(self, inputs: dict[str, Any], positional: int, run: Callable[..., Any] | None = None) -> Any:
         """Positional arguments stay positional: reentrant checkpointing only follows gradients through those."""
         items = list(inputs.items())
-        return self.stock(*(value for _, value in items[:positional]), **dict(items[positional:]))
+        return (run or self.stock)(*(value for _, value in items[:positional]), **dict(items[positional:]))
 
 
 class OpenForward(_Converting):
@@ -61,10 +69,43 @@ class PackedForward(_Converting):
             return self.call(inputs, positional)
         layout = hidden.nested_layout
         packed = {name: _packed(name, value, layout) for name, value in _with_sources(inputs, layout).items()}
-        outputs = self.call(packed, positional)
+        outputs = self.call(packed, positional, self.runner(layout))
         if isinstance(outputs, tuple):
             return tuple(_unpacked(output, hidden) for output in outputs)
         return _unpacked(outputs, hidden)
+
+    def plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Rows of documents are plain from the start, and come with a carrier."""
+        mask = kwargs.get("attention_mask") if len(args) < 2 else next((x for x in args if type(x) is Carrier), None)
+        return (self.runner(mask.keys) if type(mask) is Carrier else self.stock)(*args, **kwargs)
+
+    def runner(self, layout: Layout) -> Callable[..., Any]:
+        """What runs the stock module on this batch."""
+        if (compiler := compiler_of(layout)) is None:
+            return self.stock
+        return partial(self.compiled, partial(compiler.stock, self), self.stock)
+
+    def compiled(self, run: Callable[..., Any], eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `run` with arguments that a graph can take, or `eager` if there are none such."""
+        values, recording = (*args, *kwargs.values()), _Recording()
+        caches = [value for value in values if isinstance(value, Cache | _Filling)]
+        attentions = list(filter(is_attention, self.module.modules())) if caches else []
+        if any(isinstance(x, Delegate) or (isinstance(x, Carrier) and x.pattern is not None) for x in values) or (
+            caches and not (type(caches[0]) is _Filling and len(attentions) == 1)
+        ):
+            return eager(*args, **kwargs)
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return varying(value, values[0].shape[:2])
+            if type(value) is tuple:
+                return tuple(map(convert, value))
+            return traced(value) if isinstance(value, Carrier) else recording if type(value) is _Filling else value
+
+        outputs = run(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
+        if recording.states is not None:
+            caches[0].update(*recording.states, attentions[0].layer_idx)
+        return outputs
 
 
 class MixerForward(_Converting):
@@ -199,6 +240,16 @@ def _unpacked(output: Any, hidden: NestedTensor) -> Any:
     if output.dim() == 2 and len(output) == layout.total:  # a mixture of experts may leave its tokens flat
         return as_tokens(output, (layout, hidden.options))
     return output
+
+
+class _Recording:
+    """The cache of a compiled layer. It ignores the layer's number, so that all layers share a graph."""
+
+    states: tuple[Tensor, Tensor] | None = None
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self.states = keys, values
+        return keys, values
 
 
 class _Filling:

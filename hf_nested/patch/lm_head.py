@@ -206,8 +206,10 @@ def _recording(name: str) -> Function:
 
 
 for _name in (*_SCALAR_STEPS, *_CASTS, "__getitem__", "view", "reshape"):
-    setattr(DeferredLogits, _name, _recording(_name))
+    setattr(DeferredLogits, _name, torch.compiler.disable(_recording(_name)))
 
+# A compiled wrapper of the model, such as accelerate's autocast, may see them. Tracing them would compute them.
+torch._dynamo.config.nontraceable_tensor_subclasses.add(DeferredLogits)
 
 _METADATA = {Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))}
 

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
+from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
-from ..attention import CAUSAL, FULL, Band, varlen_attention
+from ..attention import CAUSAL, FULL, Band, FlashKernel, varlen_attention
 from ..tensor import Layout
 
 MaskFunction = Callable[..., Tensor]
@@ -58,16 +60,36 @@ class Delegate:
         return self.attends.attend(query, key, value, band=self.band, **options)
 
 
+class TracedCarrier:
+    """The same in a compiled layer. Its `attend` takes the name of the stock attention, which a graph can hold."""
+
+    attend: Callable[..., Tensor]
+
+
+@cache
+def own_kernel(stock: str) -> FlashKernel | None:
+    """The kernel that the model was loaded with."""
+    if "flash" not in stock:
+        return None
+    functions, _ = lazy_import_flash_attention(stock)
+    return None if functions[1] is None else FlashKernel(functions[1])
+
+
+def made_by(allows: MaskFunction) -> tuple[str | None, dict[str, Any]]:
+    """The function of transformers' that made a mask function, and its arguments."""
+    if getattr(allows, "__module__", None) != masking_utils.__name__ or not allows.__closure__:
+        return None, {}
+    given = dict(zip(allows.__code__.co_freevars, (cell.cell_contents for cell in allows.__closure__)))
+    return allows.__qualname__.partition(".")[0], given
+
+
 def band_of(allows: MaskFunction) -> Band | None:
     """The band of one of transformers' own mask functions. That is what stock applies, whatever layers are told."""
     if allows is masking_utils.causal_mask_function:
         return CAUSAL
     if allows is masking_utils.bidirectional_mask_function:
         return FULL
-    if getattr(allows, "__module__", None) != masking_utils.__name__ or not allows.__closure__:
-        return None
-    maker = allows.__qualname__.partition(".")[0]
-    given = dict(zip(allows.__code__.co_freevars, (cell.cell_contents for cell in allows.__closure__)))
+    maker, given = made_by(allows)
     if maker == "sliding_window_overlay":
         return Band(given["sliding_window"] - 1)
     if maker == "sliding_window_bidirectional_overlay":

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 T = TypeVar("T")
 
@@ -36,11 +37,16 @@ class Override:
     @classmethod
     def install(cls, module: nn.Module, linear: Callable[..., Tensor] = F.linear) -> Any:
         if cls.of(module) is None:
-            override = cls(module, linear)
-            module.__dict__.update(
-                forward=override, _hf_nested=override, _replicate_for_data_parallel=override.replicate
-            )
+            cls(module, linear).attach()
         return cls.of(module)
+
+    def attach(self) -> None:
+        # `torch.compile` would compile each layer anew, unless the `forward`s in it are methods of one function.
+        forward = self if isinstance(self.module, PreTrainedModel) else self.__call__
+        self.module.__dict__.update(forward=forward, _hf_nested=self, _replicate_for_data_parallel=self.replicate)
+
+    def is_entered_by(self, forward: Any) -> bool:
+        return forward is self or getattr(forward, "__self__", None) is self
 
     @staticmethod
     def remove(module: nn.Module) -> None:
@@ -49,7 +55,7 @@ class Override:
             return
         override.active = False  # whatever has wrapped it since, such as accelerate's autocast, still calls it
         del module.__dict__["_replicate_for_data_parallel"]
-        if module.__dict__.get("forward") is override:
+        if override.is_entered_by(module.__dict__.get("forward")):
             del module.__dict__["forward"]
             if override.previous is not None:
                 module.__dict__["forward"] = override.previous
@@ -60,8 +66,8 @@ class Override:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__, module=replica)
         replica.__dict__["_hf_nested"] = twin
-        if replica.__dict__.get("forward") is self:
-            replica.__dict__["forward"] = twin
+        if self.is_entered_by(replica.__dict__.get("forward")):
+            twin.attach()
         return replica
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:

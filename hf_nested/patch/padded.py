@@ -26,7 +26,7 @@ _POOLING_HEADS = ("SequenceClassification", "MultipleChoice", "NextSentencePredi
 
 def task_of(model: Any) -> str:
     """The name of the class that defines the model's `forward`, such as `BertForMaskedLM`."""
-    return type(model).forward.__qualname__.partition(".")[0]
+    return next(cls.__name__ for cls in type(model).__mro__ if "forward" in vars(cls))
 
 
 def has_token_labels(model: Any) -> bool:
@@ -81,6 +81,13 @@ def starts_here(inputs: Inputs) -> bool:
     if type(cache) is EncoderDecoderCache:
         return all(map(_is_fresh, (cache.self_attention_cache, cache.cross_attention_cache)))
     return _is_fresh(inputs.get("cache_params") if cache is None else cache)
+
+
+def prefix_length(cache: Any) -> int:
+    """The tokens in a stock cache whose rows are all the same, like that of PEFT's prefix tuning. None is padding."""
+    own = getattr(cache, "self_attention_cache", cache)
+    length = own.get_seq_length() if type(own) is DynamicCache else 0
+    return length if length and (own.layers[0].keys == own.layers[0].keys[:1]).all() else 0
 
 
 def _is_fresh(cache: Any) -> bool:

@@ -31,7 +31,7 @@ from .plan import SIDES, STACK_MODES, Mode, Plan
 from .structure import is_attention, is_audio, is_mixer, own_modules, stacks_of
 from .support import has_stock_forward
 from .trials import Differs, Inconclusive, Trial
-from .twins import can_run, twin
+from .twins import can_run, is_quantised, twin
 
 T = TypeVar("T")
 Plans = dict[str, Plan]  # by the path of a stack
@@ -87,7 +87,7 @@ def plans_for(model: Any, linear: Linear) -> tuple[Plans, Plan | None]:
 
 def confirmed(stack: Any, plan: Plan, linear: Linear) -> Plan:
     """`plan` if it holds on the stack's own weights, or else a weaker one that does."""
-    if (plan.error is not None and plan.mode == "alone") or not can_run(stack):
+    if (plan.error is not None and (plan.mode == "alone" or is_quantised(stack))) or not can_run(stack):
         return plan
     if plan.error is None or not has_stock_forward(stack):
         found = _for_stack(stack, plan if plan.error is not None else None)

@@ -14,6 +14,7 @@ from ..attention.varlen import BACKENDS
 from ..tensor import Layout
 from . import interface
 from .forwards import ModelForward, place_of
+from .masks import own_kernel
 from .override import Override
 from .plan import STACK_MODES
 from .stacks import StackForward
@@ -161,5 +162,5 @@ def _backend(override: StackForward) -> str:
     states, layout = torch.empty(3, heads, size, device=place[0], dtype=place[1]), Layout.of([1, 2])
     softcap = getattr(config, "attn_logit_softcapping", None)
     call = Call(states, states, states, layout, layout, CAUSAL if override.plan.causal else FULL, 1.0, softcap, 0.0)
-    candidates = (interface.own_kernel(stock), *BACKENDS)
+    candidates = (own_kernel(stock), *BACKENDS)
     return next(type(backend).__name__ for backend in candidates if backend is not None and backend.accepts(call))

@@ -5,20 +5,26 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..compat import cache_of
-from ..generation import scales_rope_by_length
+from ..generation import is_sharded, scales_rope_by_length
 from ..tensor import Layout, NestedTensor
 from ..tensor.nested import wrap
 from ..tensor.padding import unpad
 from . import interface
-from .forwards import ModelForward, refuse_stray_nested
+from .adoption import adopt
+from .compiling import compiler, for_this_call
+from .documents import FOR_VARLEN_KERNELS, splitting
+from .forwards import STOCK_CACHE, ModelForward, refuse_stray_nested
 from .groups import Group, Groups, by_length, singles
 from .inputs import (
     PER_TOKEN_OUTPUTS,
     TOKEN_INPUTS,
     Inputs,
+    as_requested,
     map_outputs,
     nest,
     nest_rows,
@@ -28,6 +34,7 @@ from .inputs import (
     tokens_of,
     with_mask,
 )
+from .libraries import Owner
 from .linears import is_worth_skipping, prepare_recomputation, skipping_padding
 from .masks import carrier_of, origins
 from .override import parameter_names
@@ -37,15 +44,17 @@ from .padded import (
     is_set,
     layout_of,
     padded_layout,
+    prefix_length,
     reads_padding,
     starts_here,
     unknown_tensor,
     why_padding_stays,
 )
+from .parallel import refuse_sharded, splits_sequences
 from .pieces import as_dense, in_groups, in_pieces, piece_bounds, piece_tokens
 from .route import calling, route
 from .sharing import dense_layout, with_shared_prefixes
-from .support import foreign_code
+from .support import foreign_code, has_adapters_by_row
 
 
 class StackForward(ModelForward):
@@ -55,9 +64,47 @@ class StackForward(ModelForward):
     slides_by_cache = False
     is_open = False  # whether nested tensors go through some of its layers
 
+    has_compiled_layers = False
+    owner: Owner | None = None
+
     is_packed = property(lambda self: self.plan.mode == "packed")
     takes_carriers = property(lambda self: self.is_packed and not self.plan.by_sequence)
     takes_nested_cache = property(lambda self: self.takes_carriers and not (self.mixers or self.slides_by_cache))  # type: ignore[assignment]
+
+    def routed(self, inputs: Inputs) -> Any:
+        self.has_compiled_layers = self.is_packed and adopt(self.module)
+        if self.owner is not None and self.owner.reclaim() and not self.is_nested(inputs):
+            return calling(route, "stock", super().routed, inputs)  # nothing has checked what its labels read
+        return super().routed(inputs)
+
+    def as_it_is(self, inputs: Inputs) -> Any:
+        tokens, mask, positions = tokens_of(inputs), inputs.get("attention_mask"), inputs.get("position_ids")
+        may_have_documents = mask is None and positions is not None and cache_of(inputs) is None
+        if (may_have_documents or self._is_compiled()) and self._has_plain_rows(inputs):
+            if may_have_documents and restarts(positions):
+                if self.takes_carriers and not (self.is_open or self._is_flash()):  # that keeps them apart by itself
+                    self.tally.tokens += tokens.shape[:2].numel()
+                    return calling(splitting, for_this_call, self.stock, **inputs)
+            elif self._is_compiled() and (mask is None or mask.all()):  # packed, it needs no graph of its own
+                layout = Layout.uniform(*tokens.shape[:2])
+                outputs = self._run(nest(self._for_named_outputs(inputs), layout, TOKEN_INPUTS), layout)
+                return as_requested(repad(outputs, layout), inputs, self.module.config)
+        return self.stock(**inputs) if (active := compiler.get()) is None else active.stock(self, **inputs)
+
+    def _has_plain_rows(self, inputs: Inputs) -> bool:
+        """Whether the call is a fresh batch x length of tokens, and nothing rules out our attention."""
+        tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
+        if not self.is_packed or tokens is None or tokens.is_meta or torch.jit.is_tracing() or not starts_here(inputs):
+            return False
+        grid = tokens.shape if inputs.get("input_ids") is not None else tokens.shape[:-1]
+        if len(grid) != 2 or (mask is not None and getattr(mask, "shape", None) != grid):
+            return False
+        unread = () if self._is_flash() or self.is_open else FOR_VARLEN_KERNELS
+        others = {name: value for name, value in inputs.items() if name not in unread}
+        return inputs.get(SOURCE_INPUTS[0]) is None and not (self.why_stock(others) or foreign_code(self.module))
+
+    def _is_flash(self) -> bool:
+        return "flash" in interface.stock_name(self.module.config)
 
     def is_nested(self, inputs: Inputs) -> bool:
         if isinstance(tokens_of(inputs), NestedTensor) or isinstance(inputs.get("encoder_hidden_states"), NestedTensor):
@@ -69,16 +116,18 @@ class StackForward(ModelForward):
         return False
 
     def nested(self, inputs: Inputs) -> Any:
+        if splits_sequences():
+            raise ValueError("context or sequence parallelism splits padded rows, so it cannot take a nested batch")
         way, tokens, mask = route.get(), tokens_of(inputs), inputs.get("attention_mask")
         if way == "unpadded":
             return self._run(nest(inputs, tokens.nested_layout, TOKEN_INPUTS), tokens.nested_layout)
-        if cache_of(inputs) is not None:
-            raise ValueError("a stock cache holds a padded batch, so it cannot be used with nested input")
+        if (cache := cache_of(inputs)) is not None and not prefix_length(cache):
+            raise ValueError(STOCK_CACHE)
         guide = tokens if isinstance(tokens, NestedTensor) else mask
         layout = guide.nested_layout if isinstance(guide, NestedTensor) else Layout.uniform(*tokens.shape[:2])
         if way == "nested":  # the masks say no more than the layouts
             inputs = {name: value for name, value in inputs.items() if not name.endswith("attention_mask")}
-        outputs = self._as_if_alone(nest(inputs, layout, TOKEN_INPUTS), layout)
+        outputs = (self._as_if_alone if cache is None else self._together)(nest(inputs, layout, TOKEN_INPUTS), layout)
         return outputs if way else nest_rows(outputs, layout, "router_logits")
 
     def _as_if_alone(self, inputs: Inputs, layout: Layout) -> Any:
@@ -106,7 +155,7 @@ class StackForward(ModelForward):
             return self._alone(inputs, layout)
         source = sources.get("encoder_hidden_states")
         is_dense = layout.is_dense() and (source is None or source.nested_layout.is_dense())
-        if is_dense and not isinstance(mask, dict) and len(self._pieces(inputs, layout)) == 2:
+        if is_dense and not (isinstance(mask, dict) or self._is_compiled()) and len(self._pieces(inputs, layout)) == 2:
             outputs = self._shared(sources, layout) if layout.count > 1 else None
             self.tally.tokens += layout.total
             return as_dense(self.stock, sources, layout) if outputs is None else outputs
@@ -126,14 +175,14 @@ class StackForward(ModelForward):
         elif (layout := self._dense_layout(plain)) is not None:
             reason = self.why_padded(inputs, layout)
         else:
-            return self.stock(**inputs)
+            return self.as_it_is(inputs)
         reason = reason or foreign_code(self.module)
         if not reason and prepared and not self.takes_carriers:
             reason = "its masks come prepared"
         if not reason and (sources := _with_nested_source(nest(plain, layout, TOKEN_INPUTS))) is not None:
             return repad(self._run(_with_carriers(sources, prepared, layout), layout), layout)
         self.note("keeps the padding of a batch", reason or "the source's mask has holes")
-        return self.stock(**inputs)
+        return self.as_it_is(inputs)
 
     def _dense_layout(self, inputs: Inputs) -> Layout | None:
         """The layout of a batch without padding that still gains: by shared prefixes, or from its source's padding."""
@@ -173,6 +222,10 @@ class StackForward(ModelForward):
         config = self.module.config
         if not (interface.route(config) if self.takes_carriers else interface.is_known(interface.stock_name(config))):
             return "it has an attention function of its own"
+        if splits_sequences():
+            return "its sequences are split between processes"
+        if (self.mixers or self.plan.by_sequence) and is_deepspeed_zero3_enabled():
+            return "ZeRO-3 needs every process to call each module equally often"
         if is_set("output_attentions", inputs, config):
             return "output_attentions is set"
         keep = inputs.get("logits_to_keep")
@@ -208,6 +261,8 @@ class StackForward(ModelForward):
         self.tally.padding += layout.count * layout.width - layout.total
         if (outputs := self._shared(inputs, layout)) is not None:
             return outputs
+        if (own := for_this_call(layout)) is not layout:
+            inputs, layout = nest(inputs, own, TOKEN_INPUTS), own
         model, tokens = self.module, tokens_of(inputs)
         inputs = with_mask(inputs, tokens)
         if self.plan.by_sequence:  # each sequence takes its part of the stock masks
@@ -222,7 +277,11 @@ class StackForward(ModelForward):
         return nest_rows(outputs, layout, "hidden_states")
 
     def _shared(self, inputs: Inputs, layout: Layout) -> Any:
-        return with_shared_prefixes(self, inputs, layout) if self.shares else None
+        return with_shared_prefixes(self, inputs, layout) if self.shares and not self._is_compiled() else None
+
+    def _is_compiled(self) -> bool:
+        """Every batch then takes the one route whose layers compile."""
+        return self.has_compiled_layers or compiler.get() is not None
 
     def _in_cache_sized_pieces(self, inputs: Inputs) -> bool:
         """Inference on a CPU is faster in pieces, unless the whole batch is needed at once."""
@@ -230,7 +289,7 @@ class StackForward(ModelForward):
 
     def _pieces(self, inputs: Inputs, layout: Layout) -> list[int]:
         is_plain = layout.count > 1 and layout.is_simple and not self.plan.crosses and self.takes_carriers
-        if is_plain and self._in_cache_sized_pieces(inputs):
+        if is_plain and self._in_cache_sized_pieces(inputs) and not (self._is_compiled() or is_sharded(self.module)):
             others = (x for x in inputs.values() if not isinstance(x, NestedTensor))
             if all(x is None or isinstance(x, bool | int | float | str) for x in others):
                 return piece_bounds(layout, self._hidden_size())
@@ -261,11 +320,27 @@ class StackForward(ModelForward):
         return in_groups(run, inputs, layout, groups, pad_token(model.config))
 
     def _alone(self, inputs: Inputs, layout: Layout) -> Any:
+        if is_sharded(self.module) or has_adapters_by_row(self.module):
+            return self._together(inputs, layout)
         self.tally.tokens += layout.total
         self.tally.padding += layout.count * layout.width - layout.total
         inputs = _with_nested_source(inputs) or inputs
         groups = singles(layout, tokens_of(inputs).device) if layout.count else Groups([], None)
         return in_groups(lambda _, batch: calling(route, "stock", self.stock, **batch), inputs, layout, groups, 0)
+
+    def _together(self, inputs: Inputs, layout: Layout) -> Any:
+        """In one call, padded on the right, where that is what each sequence gets alone."""
+        if reason := self.plan.keeps.get(("right", False)):
+            refuse_sharded(self.module, reason)
+        inputs, cache = _with_nested_source(inputs) or inputs, cache_of(inputs)
+        if not self.plan.causal:  # else the padding is never seen, and a mask would hide the documents' boundaries
+            inputs = with_mask(inputs, tokens_of(inputs))
+        if cache is not None and (mask := inputs.get("attention_mask")) is not None:
+            inputs["attention_mask"] = F.pad(mask.to_padded_tensor(0), (cache.get_seq_length(), 0), value=1)
+        if (source := inputs.get("encoder_hidden_states")) is not None and self.takes("encoder_attention_mask"):
+            inputs = with_mask(inputs, source, "encoder_attention_mask")
+        groups, pad = Groups.whole(layout), pad_token(self.module.config)
+        return in_groups(lambda _, batch: calling(route, "stock", self.stock, **batch), inputs, layout, groups, pad)
 
     def _hidden_size(self) -> int:
         return getattr(self.module.config, "hidden_size", None) or 768

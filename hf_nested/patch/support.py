@@ -15,7 +15,9 @@ from .structure import own_modules
 # Where the hooks and the modules come from that work token by token inside these models. PEFT's hooks pick an adapter
 # for each row, and its other kinds of adapter may look along the sequence.
 _TRUSTED_HOOKS = ("accelerate.", "deepspeed.", "hf_nested.", "liger_kernel.", "torch.", "transformers.")
-_TRUSTED_MODULES = (*_TRUSTED_HOOKS, "bitsandbytes.", "peft.tuners.lora.", "peft.utils.", "torchao.")
+_TUNERS = ("adalora", "fourierft", "hra", "ia3", "ln_tuning", "loha", "lokr", "lora", "oft", "trainable_tokens", "vera")
+_TRUSTED_MODULES = (*_TRUSTED_HOOKS, "bitsandbytes.", "peft.utils.", "torchao.")
+_TRUSTED_MODULES += tuple(f"peft.tuners.{name}." for name in _TUNERS)  # type: ignore[assignment]
 _ALONG_SEQUENCE = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention, nn.modules.batchnorm._NormBase)
 
 
@@ -25,7 +27,7 @@ def base_of(model: nn.Module) -> Any:
 
 
 def has_stock_forward(model: nn.Module) -> bool:
-    return type(model).forward.__module__.startswith("transformers.")
+    return type(model).forward.__module__.startswith(("transformers.", "liger_kernel."))
 
 
 def native_classes(model: nn.Module) -> frozenset[type]:
@@ -76,6 +78,12 @@ def foreign_code(model: nn.Module) -> str | None:
         if not str(getattr(function, "__module__", None)).startswith(_TRUSTED_HOOKS):
             return f"{getattr(function, '__qualname__', function)} hooks into the model"
     return None
+
+
+def has_adapters_by_row(model: nn.Module) -> bool:
+    """Whether PEFT's hooks have an entry for each row of this batch."""
+    hooks = (getattr(hook, "func", hook) for each in model.modules() for hook in each._forward_pre_hooks.values())
+    return any(str(getattr(hook, "__module__", None)).startswith("peft.") for hook in hooks)
 
 
 @per_class

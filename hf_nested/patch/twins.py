@@ -49,6 +49,11 @@ def twin(model: Any) -> Any:
     return copies[model]
 
 
+def is_quantised(model: nn.Module) -> bool:
+    """Such layers magnify rounding, and some repack their weights on the first call in eval mode."""
+    return any(type(weight).__module__.startswith(("bitsandbytes.", "torchao.")) for weight in model.parameters())
+
+
 def can_run(model: nn.Module) -> bool:
     """Whether all of the model's weights are whole and on one device, so that no hook has to fetch them."""
     parameters = list(model.parameters())

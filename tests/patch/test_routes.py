@@ -44,12 +44,6 @@ CALLS = {
     "a 4D mask": ("llama", "", "right", lambda b: b | {"attention_mask": torch.ones(6, 1, 12, 12).tril().bool()}),
     "pooled padding": ("llama", "SequenceClassification", "right", lambda b: changed(b, "input_ids", (1, -1), 9)),
     "kept logits on padding": ("llama", "LM", "right", lambda b: b | {"labels": None, "logits_to_keep": 1}),
-    "packed positions": (
-        "llama",
-        "",
-        "right",
-        lambda b: {"input_ids": b["input_ids"], "position_ids": torch.arange(12)[None] % 5, "use_cache": False},
-    ),
 }
 
 

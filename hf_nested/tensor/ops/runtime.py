@@ -120,3 +120,11 @@ if dist.is_available():
         if output.dim() == 1 and len(output) == processes * tensor.numel():  # sized without the padding
             output, padded = output.resize_(processes * padded.numel()), padded.flatten()
         return func(output, padded, group=group, **kwargs)
+
+    @implements("", dist.broadcast)
+    def broadcast(func: Function, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            "A nested batch cannot be sent from one process to the others. With a streaming data set, let each read "
+            "its own: TrainingArguments(accelerator_config={'dispatch_batches': False}), or accelerate's "
+            "DataLoaderConfiguration(dispatch_batches=False)."
+        )
