@@ -40,8 +40,8 @@ def read_texts(source: str, columns: list[str], most: int) -> dict[int, list[str
     """The `columns` of the first `most` rows that have text, by their number, which counts from one."""
     texts: dict[int, list[str]] = {}
     names: list[str] = []
-    for number, row in enumerate(_rows(source, columns), 1):
-        names = names or _chosen(source, row, columns)
+    for number, row in enumerate(read_rows(source, columns), 1):
+        names = names or chosen_columns(source, row, columns)
         values = ["" if row.get(name) is None else row[name] for name in names]
         for name, value in zip(names, values):
             if not isinstance(value, str):
@@ -55,7 +55,7 @@ def read_texts(source: str, columns: list[str], most: int) -> dict[int, list[str
     return texts
 
 
-def _rows(source: str, columns: list[str]) -> Iterable[dict[str, Any]]:
+def read_rows(source: str, columns: list[str]) -> Iterable[dict[str, Any]]:
     from datasets import Features, Value, load_dataset
 
     path = Path(source).expanduser()
@@ -97,7 +97,7 @@ def _header(path: Path, wanted: list[str]) -> tuple[int, str, list[str]]:
     )
 
 
-def _chosen(source: str, row: dict[str, Any], columns: list[str]) -> list[str]:
+def chosen_columns(source: str, row: dict[str, Any], columns: list[str]) -> list[str]:
     names = {_plain(name): name for name in row}
     texts = [name for name, value in row.items() if isinstance(value, str)]
     wanted = columns or [name for name in _USUAL if name in names][:1] or (texts if len(texts) == 1 else ["text"])

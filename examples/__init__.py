@@ -1,0 +1,1 @@
+"""Short scripts to copy. Each takes a YAML file from configs/examples."""
