@@ -45,6 +45,10 @@ def pooled_attention(
         indices = reads.table, reads.rows, reads.firsts, reads.lasts
         return decode.attend(query, keys, values, *indices, scale, softcap, sinks, bias)
 
+    sparse = keys.is_cpu and keys.element_size() > 2 and not training  # the sampled product has no half precision
+    if sparse and count > 1 and softcap is sinks is bias is None and size == values.shape[2] and reads.stem is not None:
+        return _after_stem(query, keys, values, *reads.stem, scale)
+
     route = reads.route(heads, keys)
     # The heads that share a key head become the rows of one attention head.
     query = query.reshape(count, keys.shape[1], -1, size)
@@ -55,10 +59,12 @@ def pooled_attention(
     if route.run is not None:
         key, value = keys[None, route.run].transpose(1, 2), values[None, route.run].transpose(1, 2)
         output = dense_attention(query, key, value, masks[0], scale, softcap or None, sinks)
+    elif sparse:
+        scores = _scores(query, keys, route, scale)
+        weights = [softmax(own, mask, softcap or None, sinks) for own, mask in zip(scores, masks)]
+        output = _weighted(values, route, weights)
     else:
-        sparse = keys.is_cpu and keys.element_size() > 2  # the sampled product has no half-precision kernel
-        attend = _in_place if sparse and not training else _gathered
-        output = attend(query, keys, values, route, masks, scale, softcap or None, sinks)
+        output = _gathered(query, keys, values, route, masks, scale, softcap or None, sinks)
     output = output.reshape(count, heads, -1)
     if route.inverse is not None:
         output = output.index_select(0, route.inverse)
@@ -110,29 +116,41 @@ def _gathered(
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _in_place(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    route: Route,
-    masks: list[Tensor | None],
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """No key or value is copied: the scores are a sampled product, and the output is a weighted sum of rows."""
-    pattern = route.pattern
-    scores = torch.sparse.sampled_addmm(pattern, query.flatten(0, 2), keys.flatten(0, 1).T, beta=0, alpha=scale)
+def _scores(query: Tensor, keys: Tensor, route: Route, scale: float) -> list[Tensor]:
+    """Each group's, as a sampled product, so that no key is copied."""
+    scores = torch.sparse.sampled_addmm(route.pattern, query.flatten(0, 2), keys.flatten(0, 1).T, beta=0, alpha=scale)
     parts = scores.values().split_with_sizes([group.slots.numel() * route.heads for group in route.groups])
-    weights = [
-        softmax(part.view(-1, *query.shape[1:3], group.slots.shape[1]), mask, softcap, sinks).reshape(-1)
-        for part, group, mask in zip(parts, route.groups, masks)
-    ]
+    return [part.view(-1, *query.shape[1:3], group.slots.shape[1]) for part, group in zip(parts, route.groups)]
+
+
+def _weighted(values: Tensor, route: Route, weights: list[Tensor]) -> Tensor:
+    """Sums of the pool's rows, so that no value is copied."""
     return F.embedding_bag(
-        pattern.col_indices(),
+        route.pattern.col_indices(),
         values.flatten(0, 1),
-        pattern.crow_indices(),
+        route.pattern.crow_indices(),
         mode="sum",
-        per_sample_weights=torch.cat(weights),
+        per_sample_weights=torch.cat([part.reshape(-1) for part in weights]),
         include_last_offset=True,
     )
+
+
+def _after_stem(query: Tensor, keys: Tensor, values: Tensor, stem: Tensor, rest: Reads, scale: float) -> Tensor:
+    """All queries attend to their common prefix at once. To the other keys, that is then one more key."""
+    (count, heads, size), route = query.shape, rest.route(query.shape[1], keys)
+    query = query.reshape(count, keys.shape[1], -1, size)
+    query = query if route.order is None else query.index_select(0, route.order)
+    key, value = (pool.index_select(0, stem).transpose(0, 1)[None] for pool in (keys, values))
+    attended = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query.transpose(0, 1).flatten(1, 2)[None], key, value, scale=scale
+    )
+    shared, logsumexp = (x[0].unflatten(1, (count, -1)).transpose(0, 1) for x in attended)
+    weights = [
+        torch.cat([own if group.mask is None else own + group.mask, logsumexp[group.queries, ..., None]], -1).softmax(
+            -1
+        )
+        for own, group in zip(_scores(query, keys, route, scale), route.groups)
+    ]
+    output = _weighted(values, route, [part[..., :-1] for part in weights]).view(shared.shape)
+    output = output.addcmul_(shared, torch.cat([part[..., -1:] for part in weights])).view(count, heads, size)
+    return output if route.inverse is None else output.index_select(0, route.inverse)

@@ -15,6 +15,8 @@ from torch import Tensor
 GROUP_COST = 400
 # The keys that a group gathers stay in the processor's cache if they take at most this many bytes.
 GROUP_BYTES = 2**22
+# The repeated reads of a common prefix that repay attending to it separately, in one dense product.
+STEM_READS = 1500
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,18 @@ class Reads:
             raise ValueError(f"reads must be int32 on one device, got {[(t.dtype, t.device) for t in tensors]}")
         if self.table.dim() != 2 or not self.rows.shape == self.firsts.shape == self.lasts.shape == (len(self.rows),):
             raise ValueError(f"expected a 2D table and three (queries,) tensors, got {[t.shape for t in tensors]}")
+
+    @functools.cached_property
+    def stem(self) -> tuple[Tensor, Reads] | None:
+        """On the CPU: the slots that every query reads first, if they are many, and the reads that are left."""
+        width = int(self.lasts.min()) - 1  # each query keeps a key of its own
+        if (len(self.rows) - 1) * width < STEM_READS or self.firsts.any():
+            return None
+        slots = self.table[self.rows, :width]
+        width = int((slots == slots[0]).all(0).cumprod(0).sum())
+        if (len(self.rows) - 1) * width < STEM_READS:
+            return None
+        return slots[0, :width], Reads(self.table, self.rows, self.firsts + width, self.lasts)
 
     def route(self, heads: int, pool: Tensor) -> Route:
         if not pool.is_cpu:

@@ -96,3 +96,17 @@ def test_bad_reads_are_named():
         Reads(table.long(), rows, firsts, lasts)
     with pytest.raises(ValueError, match="queries"):
         Reads(table, rows, firsts[:1], lasts)
+
+
+@pytest.mark.parametrize("lengths", [[900, 900, 900], [801, 2000, 810, 1300, 805]])
+def test_a_common_prefix_is_attended_to_once(lengths):
+    query, keys, values = (torch.randn(size, heads, 8) for size, heads in ((len(lengths), 6), (9000, 2), (9000, 2)))
+    table, rows, lasts = torch.randint(9000, (len(lengths), 2000)), torch.randperm(len(lengths)), torch.tensor(lengths)
+    table[:, :800] = table[0, :800]
+    reads = Reads(*(index.int() for index in (table, rows, 0 * lasts, lasts)))
+    output = pooled_attention(query, keys, values, reads, scale=0.7)
+    assert len(reads.stem[0]) == 800
+    for ours, own, row, last in zip(output, query, rows, lasts):
+        key, value = (pool[table[row, :last]].repeat_interleave(3, 1) for pool in (keys, values))
+        expected = torch.einsum("kh,khd->hd", ((key * own).sum(-1) * 0.7).softmax(0), value)
+        torch.testing.assert_close(ours, expected)
