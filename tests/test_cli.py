@@ -22,6 +22,7 @@ FILES = {
     "excel.CSV": "\ufeffsep=;\r\nReviews, 2024;;\r\n\r\nid; Text ;\r\n"
     + "".join(f"1;{x};\r\n" for x in QUOTED)
     + ";;\r\n",
+    "typed.csv": "id, text\n" + "".join(f"1, {text}\n" for text in QUOTED),
     "plain.tsv": "text\tid\n" + "".join(f"{text}\t1\n" for text in QUOTED),
 }
 
@@ -80,7 +81,8 @@ def test_bench_needs_no_data(folders, capsys):
         ("a.csv", "x,y\na,b", ["--column", "z"], "no column z"),
         ("a.csv", "text\na\nb, c", [], "line 3"),
         ("a.jsonl", '{"text": [1, 2]}', [], "is list, not text"),
-        ("a.jsonl", '{"text": "a"}\n{"text": ', [], "JSON parse error"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', [], "a.jsonl: JSON parse error"),
+        ("a.jsonl", "", [], "has no text"),
         ("a.txt", "a\n" + "a " * 41, [], "row 2 has 41 tokens, and the model takes 40"),
         ("a.txt", "\n", [], "has no text"),
         ("a.txt", "é".encode("utf-16"), [], "not UTF-8"),
@@ -102,7 +104,10 @@ def test_an_unknown_model(tmp_path, capsys):
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
 def test_check(folders, capsys, monkeypatch, model_type):
     assert main(["check", folders[model_type]]) == 0
-    assert capsys.readouterr().out.count("ok (") == (4 if model_type == "llama" else 3)
+    assert capsys.readouterr().out.count("ok (") == (6 if model_type == "llama" else 5)
     monkeypatch.setattr("hf_nested.cli.check.CHECKS", {"nested": lambda *args: 0.1})
     assert main(["check", folders[model_type]]) == 1
     assert "MISMATCH" in capsys.readouterr().out
+    monkeypatch.setattr("hf_nested.cli.check.CHECKS", {"nested": lambda *args: int("x")})
+    assert main(["check", folders[model_type]]) == 1
+    assert "FAILS (ValueError" in capsys.readouterr().out

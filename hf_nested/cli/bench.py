@@ -26,7 +26,7 @@ def bench(options: argparse.Namespace) -> int:
         if not options.plot.parent.is_dir():
             raise ValueError(f"there is no folder {options.plot.parent} for the chart")
     config, tokenizer = AutoConfig.from_pretrained(options.model), AutoTokenizer.from_pretrained(options.model)
-    task = options.task or ("generate" if _generates(config) else "encode")
+    task: Any = options.task or ("generate" if _generates(config) else "encode")
     size, limit = options.batch_size or BATCH_SIZES[task], _limit(config, tokenizer)
     if task == "generate" and not config.is_encoder_decoder:
         limit -= options.max_new_tokens

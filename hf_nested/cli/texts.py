@@ -62,19 +62,28 @@ def read_rows(source: str, columns: list[str]) -> Iterable[dict[str, Any]]:
     builder = _BUILDERS.get(path.suffix.lower())
     if builder is None and not path.is_file():
         splits = load_dataset(source, streaming=True)
-        return splits["train" if "train" in splits else next(iter(splits))]
+        yield from splits["train" if "train" in splits else next(iter(splits))]
+        return
     if builder is None:
         raise ValueError(f"{source} is not a {', '.join(_BUILDERS)} file")
     if not path.is_file():
         raise ValueError(f"there is no file {source}")
+    if not path.stat().st_size:
+        return
     options: dict[str, Any] = {} if builder == "parquet" else {"encoding": _ENCODING}
     if builder == "csv":
         line, separator, names = _header(path, columns or list(_USUAL))
         # Every cell stays text, "NA" and "007" too. The header is read as a row, so that a longer row is an error.
         options |= {"sep": separator, "skiprows": line, "header": None, "names": names, "na_filter": False}
+        options["skipinitialspace"] = True
         options["features"] = Features(dict.fromkeys(names, Value("string")))
-    rows = load_dataset(builder, data_files=glob.escape(str(path.resolve())), split="train", streaming=True, **options)
-    return itertools.islice(rows, int(builder == "csv"), None)
+    try:
+        rows = load_dataset(builder, data_files=glob.escape(str(path.resolve())), streaming=True, **options)["train"]
+        yield from itertools.islice(rows, int(builder == "csv"), None)
+    except UnicodeError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"cannot read {source}: {error}") from error
 
 
 def _header(path: Path, wanted: list[str]) -> tuple[int, str, list[str]]:

@@ -154,7 +154,7 @@ class Call:
         return BlindProcessors(processors, self.finished) if may_skip else processors
 
     def _processors_of(self, solo: Solo, kwargs: dict[str, Any]) -> LogitsProcessorList:
-        allowed: Callable[[int, Tensor], list[int]] = kwargs["prefix_allowed_tokens_fn"]
+        allowed: Callable[[int, Tensor], list[int]] | None = kwargs["prefix_allowed_tokens_fn"]
         own = {
             "generation_config": solo.config,
             "input_ids_seq_length": self.start - solo.padding,

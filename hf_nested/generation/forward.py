@@ -61,7 +61,7 @@ class Runner:
     def _decoder(self, inputs: Inputs, cache: NestedCache) -> Any:
         if ("input_ids" in inputs) == ("inputs_embeds" in inputs):
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
-        tokens = inputs.get("input_ids", inputs.get("inputs_embeds"))
+        tokens = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"]
         arrivals, device = Arrivals(tokens, inputs.pop("attention_mask", None), cache), tokens.device
         flat = {name: arrivals.flat(name, inputs.pop(name)) for name in _PER_TOKEN if name in inputs}
         if "position_ids" not in flat:
@@ -210,7 +210,7 @@ def unknown_arguments(model: Any, inputs: Inputs) -> list[str]:
 
 
 def takes(model: Any, name: str) -> bool:
-    return name in _parameters(type(model))
+    return name in _parameters(model.__class__)
 
 
 @memoised

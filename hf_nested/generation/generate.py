@@ -121,7 +121,7 @@ def _by_length(model: Any, arguments: dict[str, Any], prompts: Prompts, config: 
 
     if not config.return_dict_in_generate:
         return merged(results)
-    outputs = {
+    outputs: dict[str, Any] = {
         name: merged([x[name] for x in results]) for name in ("sequences", "sequences_scores") if name in results[0]
     }
     for name in {"scores", "logits"} & results[0].keys():

@@ -16,7 +16,7 @@ from .cache import NestedCache
 from .forward import Runner, takes
 from .replay import without_kept_casts
 
-_SEQUENCES = ((11, 7, 19, 5, 13, 17, 6, 12), (11, 7, 9, 14, 8), (16, 10, 15))
+_SEQUENCES: tuple[tuple[int, ...], ...] = ((11, 7, 19, 5, 13, 17, 6, 12), (11, 7, 9, 14, 8), (16, 10, 15))
 
 
 def why_no_nested_cache(runner: Runner, with_types: bool = False) -> str | None:

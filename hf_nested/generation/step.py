@@ -190,7 +190,7 @@ class SourceStep(Step):
     def __init__(self, cache: NestedCache, addition: Addition) -> None:
         super().__init__(cache, addition, 0, causal=False)
         self.is_updated = dict.fromkeys(range(len(cache.pools)), True) if cache.counts.any() else {}
-        self.layers = defaultdict(SimpleNamespace)
+        self.layers: Any = defaultdict(SimpleNamespace)
         for index, (_, pool) in enumerate(cache.pools):
             self.layers[index].keys, self.layers[index].values = (
                 slots[None, :0].transpose(1, 2) for slots in (pool.keys, pool.values)

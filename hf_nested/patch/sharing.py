@@ -34,7 +34,9 @@ def with_shared_prefixes(override: Override, inputs: Inputs, layout: Layout) -> 
         return None
     cache, use_cache = cache_of(inputs), inputs.get("use_cache")
     use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
-    if model.training and model.is_gradient_checkpointing:
+    if model.training and getattr(model, "gradient_checkpointing", False) and (use_cache or cache is not None):
+        if not torch.is_grad_enabled():
+            return None  # whether the cache is then filled depends on the version of transformers
         cache, use_cache = None, False  # as transformers does
     tokens = _tokens(inputs, layout)
     if not (prefixes := _prefixes(tokens, layout)).is_shared or not _is_exact(override, inputs, layout):
@@ -49,7 +51,7 @@ def with_shared_prefixes(override: Override, inputs: Inputs, layout: Layout) -> 
 
     device = inputs["input_ids"].device
     shared, distinct = _Shared(prefixes, layout, device), torch.from_numpy(prefixes.distinct)
-    row = {name: x[distinct].to(device, non_blocking=True).unsqueeze(0) for name, x in tokens.items()}
+    row: Inputs = {name: x[distinct].to(device, non_blocking=True).unsqueeze(0) for name, x in tokens.items()}
     row |= {"attention_mask": DelegatingMask.of(shared, (1, len(distinct)), device), "use_cache": use_cache}
     if use_cache and cache is None:
         cache = DynamicCache(config=model.config)
