@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ..compat import with_cache
+from ..compat import cache_of, with_cache
 from ..tensor import nested_tensor
 from .cache import NestedCache
 from .forward import Runner, takes
@@ -85,13 +85,18 @@ def _decoder(runner: Runner, with_types: bool) -> tuple[Tensor, Tensor]:
         return {"input_ids": ids} | ({"token_type_ids": ids % 2} if with_types else {})
 
     device, cache = _device(runner), NestedCache()
-    steps = []
+    steps, alone, stock_caches = [], [], [None] * len(_SEQUENCES)
     for part in (slice(0, -2), slice(-2, -1), slice(-1, None)):
         ids = nested_tensor([list(tokens[part]) for tokens in _SEQUENCES], device=device)
         steps.append(runner(with_cache(inputs(ids), cache))[0][:, -1])
         cache.columns += 2**20  # a model that reads positions from the padded length then shows it
-    alone = [runner.forward(**inputs(torch.tensor([tokens], device=device)))[0][0, -3:] for tokens in _SEQUENCES]
-    return torch.stack(steps, 1), torch.stack(alone)
+        for index, row in enumerate(ids):  # some models get other results with a cache than without
+            outputs = runner.forward(
+                **with_cache(inputs(row[None]), stock_caches[index]), use_cache=True, return_dict=True
+            )
+            stock_caches[index] = cache_of(outputs)
+            alone.append(outputs[0][0, -1])
+    return torch.cat(steps), torch.stack(alone)
 
 
 def _encoder_decoder(runner: Runner) -> tuple[Tensor, Tensor]:

@@ -159,7 +159,7 @@ class _Filling(Cache):
     """Fills an empty stock cache as the padded batch would."""
 
     def __init__(self, cache: Cache, shared: _Shared) -> None:
-        super().__init__(layers=[])
+        super().__init__(layers=cache.layers)  # a model that loops over its layers adds to them
         self.cache, self.shared = cache, shared
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
 from benchmarks.sweep.architectures import build
 from hf_nested import NestedCache, nested_tensor, patch_model
@@ -98,3 +99,14 @@ def test_token_types_that_are_embedded_or_shape_the_mask(model_type, is_nested):
     outputs = patched.generate(**batch, **SETTINGS, return_dict_in_generate=True)
     assert isinstance(cache_in(outputs), NestedCache) == is_nested
     assert torch.equal(outputs.sequences, stock.generate(**batch, **SETTINGS))
+
+
+@pytest.mark.skipif("dory" not in CONFIG_MAPPING, reason="this version of transformers lacks the model")
+@pytest.mark.parametrize("mode", ["per_loop", "last_loop"])
+def test_a_model_that_arranges_the_layers_of_its_cache(mode):
+    stock, rows = build("dory"), prompts()
+    stock.config.recurrent_kv_cache_mode = mode
+    patched, batch = patch_model(copy.deepcopy(stock)), padded(rows + rows)
+    settings = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    assert_close(*(torch.stack(model.generate(**batch, **settings).logits) for model in (patched, stock)), 1e-4)
+    assert_close(patched(**batch).logits[:, -1], stock(**batch).logits[:, -1], 1e-4)
