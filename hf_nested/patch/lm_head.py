@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -192,7 +192,7 @@ class DeferredLogits(LazyLogits):
             return None
         key = args[0] if name == "__getitem__" and isinstance(args[0], tuple) else ()
         if len(key) > 1 and all(x is Ellipsis or isinstance(x, slice) for x in key) and key[-1] == slice(None):
-            return self.of(replace(recipe, hidden=recipe.hidden[key]))
+            return self.of(replace(recipe, hidden=cast(NestedTensor, recipe.hidden[key])))
         if name in ("view", "reshape") and args == (-1, self.shape[-1]):
             return _DeferredRows.of(self)
         return None
