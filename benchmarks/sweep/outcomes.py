@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import transformers
 
 from hf_nested import patch_model, patch_report
 from hf_nested.bench import parity
+from hf_nested.patch.plan import SIDES
 from hf_nested.patch.trials import summary
 
 from .architectures import build
@@ -102,7 +104,8 @@ def _compare(stock: Any, twin: Any, rows: parity.Rows, outcome: Outcome) -> None
     if outcome.kind == "packed" and any("groups" in part for part in report.padded):
         outcome.kind = "hybrid"
     outcome.reason = "; ".join(dict.fromkeys(reason for reason in report.padded.values() if "batch ×" not in reason))
-    for name, check in (parity.CHECKS | {"training": _training}).items():
+    uncached = {f"{side}, no cache": partial(parity.padded_batch, side=side, use_cache=False) for side in SIDES}
+    for name, check in (parity.CHECKS | uncached | {"training": _training}).items():
         try:
             outcome.errors[name] = error = check(stock, patched, rows)
         except parity.StockFails:

@@ -116,9 +116,9 @@ def nested_batch(stock: Any, patched: Any, rows: Rows) -> float:
     return _compare(stock, patched, ours, theirs)
 
 
-def padded_batch(stock: Any, patched: Any, rows: Rows, side: str) -> float:
+def padded_batch(stock: Any, patched: Any, rows: Rows, side: str, **options: Any) -> float:
     """Against stock on the same batch, at the real positions, and with a mixture's auxiliary loss."""
-    batch = padded(stock, rows, side)
+    batch = padded(stock, rows, side) | options
     if hasattr(stock.config, "output_router_logits"):
         batch["output_router_logits"] = True
     real = batch.get("decoder_attention_mask", batch["attention_mask"]).bool()

@@ -14,7 +14,7 @@ from ..tensor.padding import pad, unpad
 
 # What one more call of a layer costs: the rows that it takes to repay reading the weights, and its start-up time in
 # multiply-adds.
-CALL_COST = {"cpu": (24, 3e7), "other": (256, 1.5e11)}
+CALL_COST = {"cpu": (100, 3e7), "other": (256, 1.5e11)}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ _LIMITS = {
     r"original_max_position_embeddings|.*_n_floor|rel_extent|.*index.*_(topk|budget)": 2 * WINDOW,
     r"position_buckets|.*rope_head_dim|rotary_dim|.*nope_head_dim": HEAD // 2,
     r"max_.*position.*|n_positions|n_ctx|max_seq_len|context_length|model_max_length": 4 * HIDDEN,
+    r"index(er)?_n_heads": 32,  # with few, the scores of a top-k indexer tie at zero
     r"mamba_(n|num)_heads|n_mamba_heads": 2 * HEADS,
     r"(.*_)?(num_key_value_heads|kv_heads|query_groups|key_heads)|index_num_heads": 2,
     r".*n_?groups?|.*expert_group|o_groups": 2,
