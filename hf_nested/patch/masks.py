@@ -123,7 +123,7 @@ def remember_origin(mask: Any, padding: Any, allows: MaskFunction) -> Any:
 
 
 def origins(masks: Any) -> dict[str, tuple[Tensor, MaskFunction]] | None:
-    """The padding mask and the mask function of each in a dict of prepared masks, which reach the layers as they are."""
+    """The padding mask and the mask function of each prepared mask in a dict, which layers get as it is."""
     named = masks if isinstance(masks, dict) else {}
     found = {name: getattr(mask, "_hf_nested_origin", None) for name, mask in named.items()}
     return None if not found or any(origin is None for origin in found.values()) else found  # type: ignore[return-value]

@@ -97,7 +97,7 @@ def reads_positions(module: nn.Module) -> bool:
 
 def slides_by_cache(stack: Any) -> bool:
     """Moshi's window is not in its mask: it applies only while decoding, as the stock cache forgets keys."""
-    has_window = getattr(stack.config, "sliding_window", None) and not getattr(stack.config, "layer_types", None)
+    has_window = not getattr(stack.config, "layer_types", None) and getattr(stack.config, "sliding_window", None)
     return bool(has_window) and not any("sliding" in name for name in _names_in_forward(type(stack)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
@@ -72,6 +73,8 @@ class Trial:
     def __init__(self, stock: Any, thorough: bool) -> None:
         self.stock, self.config, self.thorough = stock, stock.config.get_text_config(), thorough
         self.names, self.generator = parameter_names(type(stock)), torch.Generator().manual_seed(0)
+        if any(x.kind is x.VAR_KEYWORD for x in inspect.signature(type(stock).forward).parameters.values()):
+            self.names += ("attention_mask",)  # a model that ignores it can still be given one
         weights = [x for x in stock.parameters() if x.is_floating_point()]
         self.device, self.dtype = weights[0].device, weights[0].dtype
         self.is_half = any(x.dtype.itemsize < 4 for x in stock.parameters())

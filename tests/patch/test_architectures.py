@@ -21,7 +21,7 @@ KINDS = {
         *("bart:BartForSequenceClassification", "t5:T5ForQuestionAnswering", "opt", "gemma3"),
     ),
     "hybrid": ("qwen3_next", "qwen3_5_text", "jamba", "lfm2", "nemotron_h", "mamba2", "switch_transformers"),
-    "grouped": ("mpnet", "deberta-v2", "bloom", "xlnet", "trocr"),
+    "grouped": ("mpnet", "deberta-v2", "bloom", "xlnet", "trocr", "xlstm"),
     "alone": ("fnet", "convbert", "big_bird", "nllb-moe", "perceiver"),
 }
 
