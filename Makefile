@@ -7,7 +7,7 @@ OLDEST := .venv/oldest
 
 test: $(ENVIRONMENT) $(OLDEST)/ready
 	$(PYTHON) -m pytest -q
-	PYTHONPATH=$(OLDEST) $(PYTHON) -m pytest -q -m "not hub" tests/patch tests/generation
+	PYTHONPATH=$(OLDEST) $(PYTHON) -m pytest -q -m "not hub" tests/patch tests/generation tests/integrations/test_placement.py
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check

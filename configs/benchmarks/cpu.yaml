@@ -14,8 +14,8 @@ workloads:
     fields: [prompt, completion]
     max_length: 1024
     batch_size: 8
-    batches: 3
-    rounds: 3
+    batches: 4
+    rounds: 1
     contenders:
       [padded, sorted, one at a time, flattened, TRL padding-free, nested, "nested, torch's matmul", "patched, padded input"]
 

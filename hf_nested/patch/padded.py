@@ -38,6 +38,11 @@ def shifts_labels(model: Any) -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder
 
 
+def tracks_hidden_states(inputs: Inputs, config: Any) -> bool:
+    """Repadded or repeated hidden states are copies that no layer reads, so a loss has no gradient for them."""
+    return torch.is_grad_enabled() and is_set("output_hidden_states", inputs, config)
+
+
 def is_set(name: str, inputs: Inputs, config: Any) -> bool:
     """An option of a call, which the configuration has the default for."""
     value = inputs.get(name)

@@ -19,7 +19,7 @@ from ..tensor.nested import wrap
 from ..tensor.padding import pad, unpad
 from .inputs import Inputs, map_outputs
 from .override import Override
-from .padded import is_set
+from .padded import is_set, tracks_hidden_states
 from .support import base_of
 from .verdicts import is_refuted, positions_of, why_not, why_rows_differ
 
@@ -68,8 +68,6 @@ def dense_layout(override: Override, inputs: Inputs) -> Layout | None:
     ids, mask, cache = inputs.get("input_ids"), inputs.get("attention_mask"), cache_of(inputs)
     if ids is None or not _may_look(override, inputs) or ids.dim() != 2 or len(ids) < 2 or cache is not None:
         return None
-    if torch.is_grad_enabled() and is_set("output_hidden_states", inputs, override.module.config):
-        return None  # they would be copies, which have no gradient
     if mask is None:  # then nothing else waits for the device, and positions may mark packed documents
         if not ids.is_cpu or inputs.get("position_ids") is not None:
             return None
@@ -87,7 +85,7 @@ def _may_look(override: Override, inputs: Inputs) -> bool:
     """Whether there are token ids to compare. Under `torch.func` they have no values."""
     ids = inputs.get("input_ids")
     has_values = ids is not None and not ids.is_meta and not torch._C._are_functorch_transforms_active()
-    return override.share_prefixes and has_values
+    return override.share_prefixes and has_values and not tracks_hidden_states(inputs, override.module.config)
 
 
 def _prefixes(tokens: dict[str, Tensor], layout: Layout) -> Prefixes:

@@ -47,6 +47,7 @@ from .padded import (
     prefix_length,
     reads_padding,
     starts_here,
+    tracks_hidden_states,
     unknown_tensor,
     why_padding_stays,
 )
@@ -240,6 +241,8 @@ class StackForward(ModelForward):
 
     def why_padded(self, inputs: Inputs, layout: Layout) -> str | None:
         """Why a padded batch must stay so."""
+        if tracks_hidden_states(inputs, self.module.config):
+            return "gradients may be taken with respect to its hidden states"
         return why_padding_stays(self.current_plan(), layout, self._may_cache(inputs)) or self.why_stock(inputs)
 
     @property

@@ -70,7 +70,7 @@ def test_padded_batches_get_stock_results(model_type, head, side):
     real = batch["attention_mask"].bool()
     if side == "left" and stock.can_generate():  # or the loss reads the padding before each first token
         batch["labels"].scatter_(-1, real.int().argmax(-1, keepdim=True), -100)
-    with tiny.Watch() as watch:
+    with torch.no_grad(), tiny.Watch() as watch:
         outputs = patched(**batch, output_hidden_states=True)
     expected = stock(**batch, output_hidden_states=True)
 
@@ -88,9 +88,21 @@ def test_padded_batches_get_stock_results(model_type, head, side):
         assert type(ours) is torch.Tensor and ours.shape == theirs.shape and ours.isfinite().all()
         mask = next((m for m in (real, real.flatten(0, -2)) if m.shape == ours.shape[: m.dim()]), ...)
         assert_close(ours[mask], theirs[mask])
-    losses = [x.loss if "loss" in x else x[0][real].sin().sum() for x in (outputs, expected)]
+    losses = [x.loss if "loss" in x else x[0][real].sin().sum() for x in (patched(**batch), expected)]
     assert_close(*losses)
     assert_close(tiny.gradients(patched, losses[0]), tiny.gradients(stock, losses[1]))
+
+
+@pytest.mark.parametrize("form", [tiny.padded, tiny.nested])
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
+def test_gradients_with_respect_to_hidden_states(model_type, form):
+    stock, patched = tiny.pair(model_type, "LM")
+    rows = tiny.examples(stock)
+    rows[2]["input_ids"][:6] = rows[0]["input_ids"][:6]
+    real = tiny.padded(rows)["attention_mask"].bool()
+    ours, theirs = (model(**x(rows), output_hidden_states=True) for model, x in ((patched, form), (stock, tiny.padded)))
+    for actual, expected in zip(*(torch.autograd.grad(x.loss, x.hidden_states) for x in (ours, theirs)), strict=True):
+        assert_close(actual[real], expected[real])
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -59,9 +59,11 @@ def test_outputs_and_gradients(model_type, form):
     if form == "checkpointed":
         patched.train().gradient_checkpointing_enable()
     ours = tiny.nested(tree()) | {"output_hidden_states": True} if form in ("nested", "checkpointed") else batch
-    (outputs, rows), expected = computed(patched, **ours), stock(**batch)
+    (outputs, rows), expected = computed(patched, **ours | {"output_hidden_states": False}), stock(**batch)
+    with torch.no_grad():
+        hidden = patched(**ours).hidden_states
     assert (DISTINCT in rows) != ((model_type, form) == ("gpt2", "left"))  # whose positions count the padding
-    for actual, theirs in zip((outputs.logits, *outputs.hidden_states), (expected.logits, *expected.hidden_states)):
+    for actual, theirs in zip((outputs.logits, *hidden), (expected.logits, *expected.hidden_states)):
         assert_close(actual[real], theirs[real])
     assert_close(outputs.loss, expected.loss)
     assert_close(tiny.gradients(patched, outputs.loss), tiny.gradients(stock, expected.loss))
