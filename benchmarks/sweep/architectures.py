@@ -10,7 +10,7 @@ import transformers
 from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
-from hf_nested.patch.miniature import miniature
+from hf_nested.patch.probing.miniature import miniature
 
 # An architecture is tested with the first of these heads that it has.
 TASKS = (

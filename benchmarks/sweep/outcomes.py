@@ -18,7 +18,7 @@ import transformers
 from hf_nested import patch_model, patch_report
 from hf_nested.bench import parity
 from hf_nested.patch.plan import SIDES
-from hf_nested.patch.trials import summary
+from hf_nested.patch.probing.trials import summary
 
 from .architectures import build
 

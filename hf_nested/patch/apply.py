@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedConfig
 
-from . import interface
-from .adoption import release
-from .cached import Generate
-from .cpu_matmul import Linear, LinearForward
-from .heads import OuterForward
-from .layers import ClipsForward, MixerForward, OpenForward, PackedForward, SequenceForward
-from .libraries import Owner
-from .linears import RowsForward, is_linear, restore_recomputation
-from .lm_head import HeadForward
+from .interop.adoption import release
+from .interop.libraries import Owner
+from .logits.lm_head import HeadForward
+from .masking import interface
+from .models.heads import OuterForward
+from .models.stacks import StackForward
+from .modules.cpu_matmul import Linear, LinearForward
+from .modules.layers import ClipsForward, MixerForward, OpenForward, PackedForward, SequenceForward
+from .modules.linears import RowsForward, is_linear, restore_recomputation
 from .override import Override
 from .plan import Plan
-from .stacks import StackForward
+from .reuse.cached import Generate
 from .structure import is_audio, own_modules, roles, slides_by_cache, stacks_of
 
 _FOR_ROLE = {"packed": PackedForward, "mixer": MixerForward, "open": OpenForward, "single": SequenceForward}

@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from . import cpu_matmul
 from .apply import apply_around_stacks, apply_to_stack, own_configurations, remove
-from .cached import Generate
-from .forwards import ModelForward
+from .models.forwards import ModelForward
+from .models.stacks import StackForward
+from .modules import cpu_matmul
 from .override import Override
-from .probe import around_stacks, confirmed, decide_sharing, plans_for, without_trace
+from .probing.probe import around_stacks, confirmed, decide_sharing, plans_for, without_trace
+from .probing.twins import can_run, is_quantised
 from .report import patch_report
-from .stacks import StackForward
+from .reuse.cached import Generate
 from .structure import outermost_models
 from .support import foreign_code
-from .twins import can_run, is_quantised
 
 Model = TypeVar("Model", bound=nn.Module)
 

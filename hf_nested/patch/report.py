@@ -12,12 +12,12 @@ from torch import nn
 from ..attention.call import CAUSAL, FULL, Call
 from ..attention.varlen import BACKENDS
 from ..tensor import Layout
-from . import interface
-from .forwards import ModelForward, place_of
-from .masks import own_kernel
+from .masking import interface
+from .masking.masks import own_kernel
+from .models.forwards import ModelForward, place_of
+from .models.stacks import StackForward
 from .override import Override
 from .plan import STACK_MODES
-from .stacks import StackForward
 from .structure import outermost_models
 from .support import foreign_code
 

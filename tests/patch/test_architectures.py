@@ -131,7 +131,7 @@ def test_the_auxiliary_loss_is_that_of_the_padded_batch(model_type):
 def test_groups_of_similar_length(model_type, monkeypatch):
     """Tiny models would otherwise run as one group."""
     stock, patched = pair(model_type)
-    monkeypatch.setattr("hf_nested.patch.groups.CALL_COST", {"cpu": (3, 0)})
+    monkeypatch.setattr("hf_nested.patch.batches.groups.CALL_COST", {"cpu": (3, 0)})
     rows = parity.examples(stock)
     assert parity.nested_batch(stock, patched, rows) < parity.TOLERANCE
     assert parity.padded_batch(stock, patched, rows, "right") < parity.TOLERANCE

@@ -17,8 +17,8 @@ MODELS = ["llama", "gemma2", "gpt2", "bert", "distilbert", "modernbert"]
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
-    monkeypatch.setattr("hf_nested.patch.chunked_loss.CHUNK_ROWS", 8)
-    monkeypatch.setattr("hf_nested.patch.chunked_loss.CHUNK_ELEMENTS", {"cpu": 0})
+    monkeypatch.setattr("hf_nested.patch.logits.chunked_loss.CHUNK_ROWS", 8)
+    monkeypatch.setattr("hf_nested.patch.logits.chunked_loss.CHUNK_ELEMENTS", {"cpu": 0})
 
 
 @pytest.mark.parametrize("autocast", [False, True])

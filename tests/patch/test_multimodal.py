@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from hf_nested import NestedCollator, NestedTensor, patch_model, patch_report
 from hf_nested.bench import parity
-from hf_nested.patch.miniature import miniature
+from hf_nested.patch.probing.miniature import miniature
 from tests import tiny
 from tests.tiny import assert_close
 

@@ -200,8 +200,8 @@ def test_an_answer_past_the_end_of_its_sequence_is_ignored():
 
 @pytest.mark.parametrize("model_type", ["llama", "bert", "modernbert"])
 def test_inference_in_pieces(model_type, monkeypatch):
-    monkeypatch.setattr("hf_nested.patch.pieces.PIECE_TOKENS", 10)
-    monkeypatch.setattr("hf_nested.patch.pieces.PIECE_ELEMENTS", 0)
+    monkeypatch.setattr("hf_nested.patch.batches.pieces.PIECE_TOKENS", 10)
+    monkeypatch.setattr("hf_nested.patch.batches.pieces.PIECE_ELEMENTS", 0)
     stock, patched = tiny.pair(model_type)
     rows = tiny.examples(stock)
     batch = tiny.padded(rows) | {"output_hidden_states": True, "use_cache": False}

@@ -47,8 +47,8 @@ def test_a_faint_leak_in_a_fresh_model_is_caught(dtype, shrinks, monkeypatch):
 
     leaking.__module__ = forward.__module__  # as if a later transformers did this
     if not shrinks:
-        monkeypatch.setattr("hf_nested.patch.miniature.MOST_PARAMETERS", 0)
-        monkeypatch.setattr("hf_nested.patch.probe._miniatures", {})
+        monkeypatch.setattr("hf_nested.patch.probing.miniature.MOST_PARAMETERS", 0)
+        monkeypatch.setattr("hf_nested.patch.probing.probe._miniatures", {})
     assert patch_report(patch_model(fresh("llama", dtype))).modes == {"": "packed"}
     monkeypatch.setattr(LlamaMLP, "forward", leaking)
     report = patch_report(patch_model(fresh("llama", dtype)))
@@ -70,7 +70,7 @@ def test_bf16_gets_the_modes_of_fp32(model_type):
 @pytest.mark.filterwarnings("ignore:patch_model cannot")
 @pytest.mark.parametrize("model_type", ["llama", "rwkv", "big_bird", "recurrent_gemma", "t5"])
 def test_the_probe_leaves_no_trace(model_type, monkeypatch):
-    monkeypatch.setattr("hf_nested.patch.probe._miniatures", {})
+    monkeypatch.setattr("hf_nested.patch.probing.probe._miniatures", {})
     model = build(model_type).train()
     if model_type == "llama":
         rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}

@@ -1,0 +1,1 @@
+"""How a call's arguments are read, and how its batch is split."""

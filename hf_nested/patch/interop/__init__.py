@@ -1,0 +1,1 @@
+"""Other code in and around a model: the compiler, training libraries and sharding."""

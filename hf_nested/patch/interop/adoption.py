@@ -1,0 +1,61 @@
+"""Code that cannot take nested tensors and may arrive at any time: compiled layers, kernels and sharded weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...tensor import Layout
+from ..masking.masks import Delegate
+from ..modules.layers import PackedForward
+from ..override import Override
+from .compiling import compiled_calls
+from .libraries import comes_from
+
+
+class AroundCompiled(PackedForward):
+    """Packs outside of a layer's compiled call, which then sees plain tensors and has no reason to break."""
+
+    previous: Callable[..., Any]
+
+    def __init__(self, layer: nn.Module, compiled: Callable[..., Any], eager: Callable[..., Any]) -> None:
+        super().__init__(layer, nn.functional.linear)
+        self.previous, self.eager = compiled, eager
+
+    def plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_step = any(isinstance(value, Delegate) for value in (*args, *kwargs.values()))  # on a `NestedCache`
+        return self.eager(*args, **kwargs) if is_step else super().plain(args, kwargs)
+
+    def runner(self, layout: Layout) -> Callable[..., Any]:
+        return partial(self.compiled, self.previous, self.eager)
+
+
+def adopt(parent: nn.Module) -> bool:
+    """Give such code plain rows of tokens. True if a layer is compiled.
+
+    This runs for every batch, because nothing tells a module what has been done to its descendants.
+    """
+    found = False
+    for module in parent.children():
+        state = vars(module)
+        for name, layer, eager in compiled_calls(module):
+            if type(Override.of(layer)) is PackedForward and not isinstance(state[name], AroundCompiled):
+                state[name] = AroundCompiled(layer, state[name], eager)
+        found |= any(isinstance(state.get(name), AroundCompiled) for name in ("forward", "_compiled_call_impl"))
+        if "_hf_nested" in state or isinstance(module, PreTrainedModel):
+            continue
+        if state["_modules"]:
+            found |= adopt(module)
+        elif comes_from(module.forward, "liger_kernel.", "transformers.distributed."):
+            PackedForward.install(module)
+    return found
+
+
+def release(module: nn.Module) -> None:
+    for name in ("forward", "_compiled_call_impl"):
+        if isinstance(around := vars(module).get(name), AroundCompiled):
+            vars(module)[name] = around.previous

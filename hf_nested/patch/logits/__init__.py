@@ -1,0 +1,1 @@
+"""The LM head, without a tokens x vocabulary tensor."""

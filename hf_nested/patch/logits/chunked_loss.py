@@ -1,0 +1,95 @@
+"""The vocabulary projection and cross-entropy in one pass over chunks of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..modules.cpu_matmul import Linear, add_linear
+
+# Logits in a chunk. On a CPU, larger buffers come from the system page by page, each time they are allocated.
+CHUNK_ELEMENTS = {"cpu": 8_000_000, "other": 128_000_000}
+# With fewer rows, a chunk spends its time reading the weights and their gradient.
+CHUNK_ROWS = 128
+
+
+def chunked_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    dtype: torch.dtype,
+    linear: Linear,
+    finish: Callable[[Tensor], Tensor] | None,
+) -> Tensor:
+    """The summed loss of `finish(linear(hidden, weight, bias))`, in fp32 at least. A target of -100 adds nothing.
+
+    Args:
+        hidden: (rows, features).
+        target: (rows,).
+        dtype: that of the matrix products.
+        linear: `F.linear`, or a faster route to it.
+        finish: an element-wise function of the logits.
+    """
+    return _ChunkedLoss.apply(hidden, weight, bias, target, dtype, linear, finish)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes the gradients while a chunk's logits exist, which saves projecting it again in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        dtype: torch.dtype,
+        linear: Linear,
+        finish: Any,
+    ) -> Tensor:
+        exact = torch.promote_types(dtype, torch.float32)
+        ctx.dtypes = [None if x is None else x.dtype for x in (hidden, weight, bias)]
+        grads = [
+            torch.zeros_like(x, dtype=exact) if needed and x is not None else None
+            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad)
+        ]
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        counted, total = (target != -100)[:, None], hidden.new_zeros((), dtype=exact)
+        classes = target[:, None] * counted
+
+        most = max(CHUNK_ROWS, CHUNK_ELEMENTS["cpu" if hidden.is_cpu else "other"] // len(weight))
+        chunks = -(-len(hidden) // most)
+        for chunk in range(chunks):
+            rows = slice(chunk * len(hidden) // chunks, (chunk + 1) * len(hidden) // chunks)
+            raw = linear(hidden[rows], weight, bias)
+            with torch.enable_grad():
+                logits = raw if finish is None else finish(raw.requires_grad_())
+            scores = logits.detach().log_softmax(-1, dtype=exact)
+            total -= scores.gather(1, classes[rows]).masked_fill_(~counted[rows], 0).sum()
+
+            grad = scores.exp_().scatter_add_(1, classes[rows], scores.new_full(classes[rows].shape, -1))
+            if not hidden.is_cpu:  # elsewhere the caller has dropped the rows that do not count
+                grad *= counted[rows]
+            if finish is not None:
+                (grad,) = torch.autograd.grad(logits, raw, grad.to(logits.dtype))
+            grad = grad.to(dtype)
+            if grads[0] is not None:
+                grads[0][rows] = linear(grad, weight.T)
+            if grads[1] is not None:
+                add_linear(grads[1], grad.T, hidden[rows].T, linear)
+            if grads[2] is not None:
+                grads[2] += grad.sum(0, dtype=exact)
+        ctx.save_for_backward(*grads)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        grads = (
+            None if grad is None else (grad * scale).to(dtype) for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes)
+        )
+        return (*grads, None, None, None, None)

@@ -1,0 +1,1 @@
+"""The overrides of whole models, which choose each batch's route."""

@@ -1,0 +1,1 @@
+"""The overrides inside a stack: its layers, mixers and linear layers."""

@@ -1,0 +1,1 @@
+"""Finding the strongest mode that is exact for a model."""

@@ -1,0 +1,1 @@
+"""Keys that lie elsewhere: in a `NestedCache`, or in a prefix that is computed once."""
