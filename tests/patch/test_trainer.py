@@ -1,5 +1,6 @@
 """`Trainer` on nested batches, against `Trainer` on padded ones."""
 
+import gc
 import socket
 import subprocess
 import sys
@@ -108,4 +109,7 @@ if __name__ == "__main__":  # in each of two processes. The last batch of a pred
     assert ours.args.world_size == 2
     assert_close(curve(ours), curve(theirs))
     assert_same_predictions(ours, theirs)
+    torch.distributed.barrier()
+    del ours, theirs  # they hold the group, whose threads abort the process if they outlive the interpreter
+    gc.collect()
     torch.distributed.destroy_process_group()
