@@ -144,7 +144,7 @@ def test_gradient_checkpointing(model_type, reentrant):
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert"])
 def test_the_onednn_route(model_type, monkeypatch):
     monkeypatch.setenv("HF_NESTED_CPU_MATMUL", "onednn")
-    monkeypatch.setattr("hf_nested.patch.modules.cpu_matmul.ONEDNN_SMALLEST", 1)
+    monkeypatch.setattr("hf_nested.patch.modules.cpu_matmul.LARGE_WEIGHT", 1)
     stock, patched = tiny.pair(model_type, "LM")
     rows = tiny.examples(stock)
     for _ in range(2):  # the second time with weights that changed behind autograd's back

@@ -24,9 +24,10 @@ from ..override import Override
 Linear = Callable[..., Tensor]
 
 SETTING = "HF_NESTED_CPU_MATMUL"
-# Multiply-adds below which oneDNN's slower start outweighs its speed.
-ONEDNN_SMALLEST = 100_000
-# oneDNN repacks its second operand. With these numbers of rows, that had better be the input than the weight.
+# Multiply-adds below which oneDNN's slower start outweighs its speed, unless the weight is large: reading it from
+# memory is then the cost, and oneDNN does that faster.
+ONEDNN_SMALLEST, LARGE_WEIGHT = 1_500_000, 300_000
+# oneDNN repacks its second operand. With these numbers of rows, that had better be the input than a large weight.
 ONEDNN_SWAPPED_ROWS = range(8, 65)
 # The blocked route: output features in a block, and the most rows and the smallest weight at which it wins.
 BLOCK, BLOCKED_ROWS, BLOCKED_WEIGHT = 32, 192, 100_000
@@ -69,14 +70,15 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     if not (_is_plain(input, weight) and torch._C._get_mkldnn_enabled()):
         return F.linear(input, weight, bias)
     (outputs, features), size = weight.shape, input.numel()
-    if size * outputs < ONEDNN_SMALLEST or input.shape[-1] != features:
+    is_large = outputs * features >= LARGE_WEIGHT
+    if not (size * outputs >= ONEDNN_SMALLEST or (is_large and size)) or input.shape[-1] != features:
         return F.linear(input, weight, bias)
     if torch.is_grad_enabled():
         return _OneDnnLinear.apply(input, weight, bias)
     product = torch.ops.mkldnn._linear_pointwise.default
     if not weight.is_contiguous():
         return product(input, weight if weight.T.is_contiguous() else weight.contiguous(), bias, "none", [], "")
-    if size // features not in ONEDNN_SWAPPED_ROWS:
+    if not (is_large and size // features in ONEDNN_SWAPPED_ROWS):
         return product(input, weight, bias, "none", [], "")
     # In three dimensions, torch transposes on all threads.
     output = product(weight, input.reshape(-1, features), None, "none", [], "").T[None].contiguous()
