@@ -11,7 +11,7 @@ from transformers.integrations.neftune import activate_neftune
 from transformers.masking_utils import create_bidirectional_mask
 
 from benchmarks.sweep.architectures import build
-from hf_nested import NestedCache, nested_tensor, patch_model
+from hf_nested import NestedCache, nested_tensor, patch_model, patch_report
 from hf_nested.attention.prefixes import Prefixes
 from hf_nested.compat import CACHE, cache_of
 from tests import tiny
@@ -145,7 +145,7 @@ def test_it_shares_under_a_trainers_arguments(form):
     stock, patched = tiny.pair("llama", "LM")
     counts = {"num_items_in_batch": torch.tensor(5)}
     outputs, rows = computed(patched, **form(tree()), **counts)
-    assert DISTINCT in rows and REAL not in rows
+    assert DISTINCT in rows and patch_report(patched).shared_tokens == 2 * (REAL - DISTINCT)
     assert_close(outputs.loss, stock(**tiny.padded(tree()), **counts).loss)
 
 
