@@ -24,7 +24,7 @@ bench: $(ENVIRONMENT)
 # It installs nothing, so that it runs offline, on the torch that is there.
 gpu-check: PYTHON = python
 gpu-check:
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -m cuda tests/kernels tests/tensor tests/attention tests/generation
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -m cuda tests/kernels tests/tensor tests/attention tests/data tests/generation
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks configs/benchmarks/gpu.yaml
 	$(PYTHON) -m benchmarks.tensor --device cuda --quick
 
