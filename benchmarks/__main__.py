@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -54,7 +53,6 @@ def main(arguments: list[str] | None = None) -> int:
     if on_gpu and not torch.cuda.is_available():
         parser.error(f"{options.config} needs a CUDA GPU")
 
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     results = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -42,6 +43,7 @@ def with_peak_bytes(job: Callable[[], Result], device: str = "cpu") -> tuple[Res
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         return job(), torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces its every start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         result = job()
     events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")  # type: ignore[union-attr]

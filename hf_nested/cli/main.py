@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from .check import check
 def main(arguments: list[str] | None = None) -> int:
     """Exits with 1 if a patched model differs from stock, and with 2 if the input is at fault."""
     options = _parser().parse_args(arguments)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     transformers.logging.set_verbosity_error()
     try:
         _find(options.model)
