@@ -12,7 +12,7 @@ from pathlib import Path
 
 import transformers
 
-from hf_nested.patch.modules.cpu_matmul import SETTING
+from hf_nested.kernels.cpu_matmul import SETTING
 
 from .architectures import TASKS, architectures, classes
 from .outcomes import examine, table

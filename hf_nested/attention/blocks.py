@@ -21,6 +21,8 @@ from .call import CAUSAL, FULL, Band
 
 # What a call costs, counted in elements of the query that could be gathered meanwhile.
 CALL_COST = {"cpu": 40_000, "other": 2_000_000}
+# To plan and start the gathering costs as much as this many calls.
+GATHER_CALLS = 2
 # This many scores cost as much as gathering one row.
 SCORES_PER_ROW = 24
 # The CPU kernel takes keys a vector at a time, and each of the remainder at the cost of this many more.
@@ -128,14 +130,13 @@ def plan(queries: Layout, keys: Layout | None, band: Band, kernel: Kernel) -> Pl
     on_cpu = kernel.device.type == "cpu"
     call_cost = CALL_COST["cpu" if on_cpu else "other"] / kernel.row_size
     lanes = LANES if on_cpu and kernel.plain else 1
-    if len(runs) > 2 and not any(_blind(*run[0], band) for run in runs):
+    if len(runs) > 1 + GATHER_CALLS and not any(_blind(*run[0], band) for run in runs):
         groups, cost = _group(shapes, call_cost, lanes)
-        if cost < sum(call_cost + len(run) * _scores_cost(*run[0], lanes) for run in runs):
+        if cost + GATHER_CALLS * call_cost < sum(call_cost + len(run) * _scores_cost(*run[0], lanes) for run in runs):
             blocks = [Block([shapes[member] for member in group], band, kernel, lanes) for group in groups]
-            members = [torch.tensor(group, device=CPU) for group in groups]
-            buckets = Buckets.plan(queries, members, kernel.device)
-            key_buckets = buckets if keys is None else Buckets.plan(keys, members, kernel.device)
-            return Plan(blocks, buckets, _to_widths(key_buckets, [block.keys for block in blocks]))
+            of_queries = Buckets.plan(queries, groups, kernel.device)
+            of_keys = Buckets.plan(keys or queries, groups, kernel.device, [block.keys for block in blocks])
+            return Plan(blocks, of_queries, of_keys)
     return Plan([Block(run, band, kernel) for run in runs])
 
 
@@ -174,12 +175,3 @@ def _group(shapes: list[Shape], call_cost: float, lanes: int) -> tuple[list[list
             total += padded + call_cost
             (queries, keys), real, padded = shapes[member], costs[member], costs[member]
     return groups, total + padded
-
-
-def _to_widths(buckets: Buckets, widths: list[int]) -> Buckets:
-    """Wider blocks, with more copies of each sequence's last row. They can be split, but not merged."""
-    parts = buckets.sources.split_with_sizes([count * width for count, width in buckets.shapes])
-    blocks = [part.view(shape) for part, shape in zip(parts, buckets.shapes)]
-    blocks = [torch.cat([x, x[:, -1:].expand(-1, width - x.shape[1])], 1) for x, width in zip(blocks, widths)]
-    shapes = [(len(block), width) for block, width in zip(blocks, widths)]
-    return Buckets(shapes, torch.cat([block.view(-1) for block in blocks]), buckets.places[:0])

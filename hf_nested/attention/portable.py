@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..tensor.buckets import as_blocks
 from .blocks import Block, Kernel, Tile, plan
 from .call import Call
 from .dense import dense_attention
@@ -31,7 +32,7 @@ class Portable:
             parts = zip(blocks, planned.queries.split(query), planned.keys.split(key), planned.keys.split(value))
             return planned.queries.merge([_attend(call, biases, *part) for part in parts])
         queries, keys = [(b.count, b.queries) for b in blocks], [(b.count, b.keys) for b in blocks]
-        parts = zip(blocks, _views(query, queries), _views(key, keys), _views(value, keys))
+        parts = zip(blocks, as_blocks(query, queries), as_blocks(key, keys), as_blocks(value, keys))
         return _join([_attend(call, biases, *part).flatten(0, 1) for part in parts], 0)
 
 
@@ -49,11 +50,6 @@ class _Windows(torch.autograd.Function):
         for window, grad in zip(ctx.windows, grads):
             total[window].add_(grad)
         return total, None
-
-
-def _views(rows: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
-    parts = [rows] if len(shapes) == 1 else rows.split_with_sizes([count * length for count, length in shapes])
-    return [part.view(*shape, *rows.shape[1:]) for part, shape in zip(parts, shapes)]
 
 
 def _join(parts: Sequence[Tensor], dim: int) -> Tensor:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..tensor.indices import spans
+
 # Sharing costs a copy of the keys and values in each layer, which a smaller saving does not repay.
 LEAST_SAVING = 0.04
 
@@ -51,11 +53,6 @@ class Prefixes:
     @property
     def is_shared(self) -> bool:
         return len(self.distinct) < len(self.sources)
-
-
-def spans(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`counts[i]` consecutive integers from `firsts[i]`, for each i, end to end."""
-    return np.arange(counts.sum()) + np.repeat(firsts - np.cumsum(counts) + counts, counts)
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> int:

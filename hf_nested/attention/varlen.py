@@ -56,7 +56,7 @@ def varlen_attention(
         (query tokens, heads, value size). A query that sees no key gets zeros.
     """
     keys = queries if keys is None else keys
-    tokens = (len(query), len(key), len(value))
+    tokens = (query.shape[0], key.shape[0], value.shape[0])
     if tokens != (queries.total, keys.total, keys.total) or queries.count != keys.count:
         raise ValueError(
             f"attention got {tokens} query, key and value tokens, for {queries.count} sequences of {queries.total} "
@@ -83,8 +83,13 @@ def varlen_attention(
     band = Band(band.left, band.right).within(queries.longest(), keys.longest())
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     call = Call(query, key, value, queries, keys, band, scale, softcap or None, dropout, sinks, bias)
-    candidates = BACKENDS if preferred is None else (preferred, *BACKENDS)
-    return next(backend for backend in candidates if backend.accepts(call))(call)
+    return backend_for(call, preferred)(call)
+
+
+def backend_for(call: Call, preferred: Backend | None = None) -> Backend:
+    if preferred is not None and preferred.accepts(call):
+        return preferred
+    return next(backend for backend in BACKENDS if backend.accepts(call))
 
 
 def _fitted(bias: Tensor, query: Tensor, queries: Layout, keys: Layout, band: Band) -> Tensor:

@@ -20,7 +20,7 @@ from transformers import AttentionInterface, DataCollatorWithFlattening
 
 from .. import NestedCollator, NestedTensor, patch_model
 from ..attention import CAUSAL, FULL, varlen_attention
-from ..patch.modules.cpu_matmul import SETTING
+from ..kernels.cpu_matmul import SETTING
 from ..tensor import Layout
 from .workloads import Batch
 

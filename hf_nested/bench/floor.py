@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..patch.modules.cpu_matmul import chosen_linear
+from ..kernels.cpu_matmul import chosen_linear
 from .measure import median_seconds
 from .workloads import Batch
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,12 +21,13 @@ def median_seconds(
 ) -> dict[str, float]:
     """For each name, the sum over its jobs of their median times.
 
-    Names take turns job by job, and the one that goes first rotates, so that a machine's slow spells hit all alike.
+    Names take turns job by job, so that a machine's slow spells hit all alike, and in a random order, so that none
+    always finds the caches as the same other left them.
     """
     samples: dict[str, list[list[float]]] = {name: [[] for _ in steps] for name, steps in jobs.items()}
-    names = list(jobs)
+    names, chance = list(jobs), random.Random(0)
     for _, index in itertools.product(range(rounds), range(max(map(len, jobs.values())))):
-        names = names[1:] + names[:1]
+        chance.shuffle(names)
         for name in (name for name in names if index < len(jobs[name])):
             reset()
             _wait(device)

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..attention.prefixes import spans
 from ..tensor import NestedTensor
 from ..tensor.dispatch import describe
+from ..tensor.indices import on, spans
 from .cache import NestedCache
-from .step import on
 
 
 class Arrivals:

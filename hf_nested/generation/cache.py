@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from ..attention.prefixes import spans
 from ..tensor import NestedTensor
+from ..tensor.indices import on, spans
 from .store import Pool, Store
 
 
@@ -199,7 +199,7 @@ class NestedLayer:
         store = self.store
         held = self.cache.counts - store.firsts
         slots = store.table[np.arange(len(held)).repeat(held), spans(store.firsts, held)]
-        tokens = pool.index_select(0, torch.from_numpy(slots).to(pool.device))
+        tokens = pool.index_select(0, on(pool.device, slots))
         return NestedTensor.from_values(tokens, held.tolist()).transpose(1, 2)
 
 

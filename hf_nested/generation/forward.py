@@ -15,13 +15,14 @@ from torch import Tensor
 from transformers import EncoderDecoderCache
 
 from ..attention.delegation import DelegatingMask
-from ..attention.prefixes import Prefixes, spans
+from ..attention.prefixes import Prefixes
 from ..compat import CACHE_NAMES, cache_of, with_cache
 from ..tensor import NestedTensor
+from ..tensor.indices import on, spans
 from .arrivals import Arrivals
 from .cache import NestedCache
 from .replay import replayed
-from .step import Addition, SourceStep, Step, TargetStep, on
+from .step import Addition, SourceStep, Step, TargetStep
 
 # Tokens in a chunk of a prefill. On a CPU its activations then stay in the processor's cache.
 CHUNK_TOKENS = {"cpu": 768, "other": 16_384}

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import Cache
 
 from ..attention import Band, Reads, pooled_attention, varlen_attention
-from ..attention.prefixes import spans
 from ..tensor import Layout
+from ..tensor.indices import on, spans
 from .cache import NestedCache
 from .store import Pool, Store
 
@@ -198,10 +198,6 @@ class SourceStep(Step):
 
     def __len__(self) -> int:
         return 0
-
-
-def on(device: torch.device, array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def _taken(rows: Tensor, index: Tensor | None) -> Tensor:

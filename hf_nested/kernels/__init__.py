@@ -1,4 +1,4 @@
-"""GPU kernels. Importing them needs neither Triton nor a GPU."""
+"""Triton kernels, and faster routes through torch's own on a CPU. Importing them needs neither Triton nor a GPU."""
 
 from . import decode
 from .padding import pad, supports, unpad

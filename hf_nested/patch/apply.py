@@ -5,19 +5,22 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ..kernels.cpu_matmul import Linear
 from .interop.adoption import release
 from .interop.libraries import Owner
 from .logits.lm_head import HeadForward
 from .masking import interface
+from .models.forwards import place_of
 from .models.heads import OuterForward
 from .models.stacks import StackForward
-from .modules.cpu_matmul import Linear, LinearForward
+from .modules.activations import TanhGeluForward
 from .modules.layers import ClipsForward, MixerForward, OpenForward, PackedForward, SequenceForward
-from .modules.linears import RowsForward, is_linear, restore_recomputation
+from .modules.linears import LinearForward, RowsForward, is_linear, restore_recomputation
 from .override import Override
 from .plan import Plan
 from .reuse.cached import Generate
@@ -57,9 +60,20 @@ def apply_to_stack(stack: nn.Module, plan: Plan, linear: Linear = F.linear) -> S
     for module in inner:
         if module in skipping and is_linear(module):
             RowsForward.install(module, linear)
-        elif linear is not F.linear and LinearForward.fits(module):
-            LinearForward.install(module, linear)
+        elif TanhGeluForward.fits(module):
+            TanhGeluForward.install(module)
+    route_linears(stack, linear)
     return override
+
+
+def route_linears(stack: nn.Module, linear: Linear) -> None:
+    """The matrix route is for fp32 on a CPU. Elsewhere, its overrides would cost time for nothing."""
+    is_wanted = linear is not F.linear and place_of(stack) == (torch.device("cpu"), torch.float32)
+    for module in own_modules(stack):
+        if is_wanted and LinearForward.fits(module):
+            LinearForward.install(module, linear)
+        elif not is_wanted and type(Override.of(module)) is LinearForward:
+            Override.remove(module)
 
 
 def apply_around_stacks(model: Any, plan: Plan, linear: Linear = F.linear) -> OuterForward:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .apply import apply_around_stacks, apply_to_stack, own_configurations, remove
+from ..kernels import cpu_matmul
+from .apply import apply_around_stacks, apply_to_stack, own_configurations, remove, route_linears
 from .models.forwards import ModelForward
 from .models.stacks import StackForward
-from .modules import cpu_matmul
 from .override import Override
 from .probing.probe import around_stacks, confirmed, decide_sharing, plans_for, without_trace
 from .probing.twins import can_run, is_quantised
@@ -79,6 +79,7 @@ def _reprobe(override: Any) -> None:
         if replace(found, error=None) != replace(plan, error=None):
             apply_to_stack(model, found, override.linear)
         override.plan = found
+        route_linears(model, override.linear)
     elif plan.error is None and can_run(model):
         plans = {path: stack.current_plan() for path, stack in zip(override.paths, override.stacks)}
         apply_around_stacks(model, without_trace(around_stacks, model, plans), override.linear)

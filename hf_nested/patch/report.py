@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..attention.call import CAUSAL, FULL, Call
-from ..attention.varlen import BACKENDS
+from ..attention.varlen import backend_for
 from ..tensor import Layout
 from .masking import interface
 from .masking.masks import own_kernel
@@ -162,5 +162,4 @@ def _backend(override: StackForward) -> str:
     states, layout = torch.empty(3, heads, size, device=place[0], dtype=place[1]), Layout.of([1, 2])
     softcap = getattr(config, "attn_logit_softcapping", None)
     call = Call(states, states, states, layout, layout, CAUSAL if override.plan.causal else FULL, 1.0, softcap, 0.0)
-    candidates = (own_kernel(stock), *BACKENDS)
-    return next(type(backend).__name__ for backend in candidates if backend is not None and backend.accepts(call))
+    return type(backend_for(call, own_kernel(stock))).__name__

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .layout import CPU, Layout
+from .indices import on, spans
+from .layout import Layout
 
 
 @dataclass(frozen=True)
@@ -24,27 +26,33 @@ class Buckets:
     places: Tensor  # for each row, where it is in the blocks
 
     @classmethod
-    def plan(cls, layout: Layout, groups: Iterable[Tensor], device: torch.device) -> Buckets:
-        """`groups` holds the members of each block. Together they hold every member that is not empty."""
-        shapes, sources, base = [], [], 0
-        firsts = torch.zeros_like(layout.lengths)
-        for members in groups:
-            lengths = layout.lengths[members]
-            count, width = len(members), int(lengths.max())
-            columns = torch.minimum(torch.arange(width, device=CPU), lengths[:, None] - 1)
-            sources.append((layout.offsets(CPU)[members, None] + columns).flatten())
-            firsts[members] = torch.arange(base, base + count * width, width, device=CPU)
-            shapes.append((count, width))
-            base += count * width
-        places = firsts[layout.owners(CPU)] + layout.positions(CPU)
-        return cls(shapes, torch.cat(sources).to(device, non_blocking=True), places.to(device, non_blocking=True))
+    def plan(
+        cls, layout: Layout, groups: Sequence[Sequence[int]], device: torch.device, widths: Sequence[int] | None = None
+    ) -> Buckets:
+        """`groups` holds the members of each block, and together every member that is not empty.
+
+        By default, a block is as wide as its longest member.
+        """
+        lengths, members = layout.lengths.numpy(), np.concatenate(groups)
+        widths = widths or [int(lengths[group].max()) for group in groups]
+        shapes = [(len(group), width) for group, width in zip(groups, widths)]
+        sizes, ends = np.repeat(widths, list(map(len, groups))), lengths.cumsum()[members]
+        sources = np.minimum(spans(ends - lengths[members], sizes), (ends - 1).repeat(sizes))
+        firsts = np.zeros_like(lengths)
+        firsts[members] = sizes.cumsum() - sizes
+        return cls(shapes, on(device, sources), on(device, spans(firsts, lengths)))
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """(total, ...) to one (members, width, ...) tensor for each block."""
-        blocks = rows.index_select(0, self.sources).split([count * width for count, width in self.shapes])
-        return [block.unflatten(0, shape) for block, shape in zip(blocks, self.shapes)]
+        return as_blocks(rows.index_select(0, self.sources), self.shapes)
 
     def merge(self, blocks: Sequence[Tensor]) -> Tensor:
         """The inverse of `split`."""
         flat = [block.flatten(0, 1) for block in blocks]
         return (flat[0] if len(flat) == 1 else torch.cat(flat)).index_select(0, self.places)
+
+
+def as_blocks(rows: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+    """Views of consecutive rows as blocks of (members, width, ...)."""
+    parts = [rows] if len(shapes) == 1 else rows.split_with_sizes([count * width for count, width in shapes])
+    return [part.view(*shape, *rows.shape[1:]) for part, shape in zip(parts, shapes)]

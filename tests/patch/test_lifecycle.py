@@ -144,7 +144,7 @@ def test_gradient_checkpointing(model_type, reentrant):
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert"])
 def test_the_onednn_route(model_type, monkeypatch):
     monkeypatch.setenv("HF_NESTED_CPU_MATMUL", "onednn")
-    monkeypatch.setattr("hf_nested.patch.modules.cpu_matmul.LARGE_WEIGHT", 1)
+    monkeypatch.setattr("hf_nested.kernels.cpu_matmul.LARGE_WEIGHT", 1)
     stock, patched = tiny.pair(model_type, "LM")
     rows = tiny.examples(stock)
     for _ in range(2):  # the second time with weights that changed behind autograd's back
@@ -161,8 +161,8 @@ def test_the_onednn_route(model_type, monkeypatch):
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert"])
 def test_the_blocked_route(model_type, monkeypatch):
     monkeypatch.setenv("HF_NESTED_CPU_MATMUL", "blocked")
-    monkeypatch.setattr("hf_nested.patch.modules.cpu_matmul.BLOCKED_WEIGHT", 1)
-    monkeypatch.setattr("hf_nested.patch.modules.cpu_matmul.BLOCK", 16)  # the vocabulary leaves a rest
+    monkeypatch.setattr("hf_nested.kernels.cpu_matmul.BLOCKED_WEIGHT", 1)
+    monkeypatch.setattr("hf_nested.kernels.cpu_matmul.BLOCK", 16)  # the vocabulary leaves a rest
     stock, patched = tiny.pair(model_type, "LM")
     batch = tiny.padded(tiny.examples(stock))
     with torch.no_grad(), mock.patch("torch.bmm", wraps=torch.bmm) as bmm:

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from transformers import DynamicCache, EncoderDecoderCache
 
 from ...compat import cache_of
-from ...tensor import Layout
+from ...tensor import Layout, NestedTensor
 from ..plan import Plan
 from .inputs import IGNORE, TOKEN_INPUTS, TOKEN_LABELS, Inputs, tokens_of
 
@@ -86,6 +86,14 @@ def starts_here(inputs: Inputs) -> bool:
     if type(cache) is EncoderDecoderCache:
         return all(map(_is_fresh, (cache.self_attention_cache, cache.cross_attention_cache)))
     return _is_fresh(inputs.get("cache_params") if cache is None else cache)
+
+
+def is_stock_decoding(inputs: Inputs) -> bool:
+    """Whether the call is inference on dense tensors that goes on from a stock cache."""
+    cache = cache_of(inputs)
+    if type(cache) is not DynamicCache or torch.is_grad_enabled() or _is_fresh(cache):
+        return False
+    return not any(isinstance(value, NestedTensor) for value in inputs.values())
 
 
 def prefix_length(cache: Any) -> int:

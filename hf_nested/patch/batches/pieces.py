@@ -14,11 +14,11 @@ from ...tensor.nested import wrap
 from .groups import Group, Groups
 from .inputs import PER_TOKEN_OUTPUTS, STATE_OUTPUTS, Inputs, map_outputs
 
-# Tokens x hidden size in a piece. The feed-forward activations of a piece then stay in the processor's cache, and
-# below the size at which malloc returns memory to the system after each use.
-PIECE_ELEMENTS = 400_000
+# The most tokens x hidden size in a piece. Its feed-forward activations then stay near the processor's cache, and below
+# the size at which malloc returns memory to the system after each use.
+PIECE_ELEMENTS = 1_300_000
 # With fewer tokens, reading the weights starts to count against the matrix products.
-PIECE_TOKENS = 768
+PIECE_TOKENS = 1024
 
 
 def piece_tokens(hidden_size: int) -> int:
@@ -27,7 +27,7 @@ def piece_tokens(hidden_size: int) -> int:
 
 def piece_bounds(layout: Layout, hidden_size: int) -> list[int]:
     """The members at which pieces of about equal size start, and then the number of members."""
-    count = round(layout.total / piece_tokens(hidden_size))
+    count = -(-layout.total // piece_tokens(hidden_size))
     if count < 2:
         return [0, layout.count]
     middles = layout.lengths.cumsum(0) - layout.lengths // 2

@@ -40,13 +40,18 @@ def adopt(parent: nn.Module) -> bool:
     This runs for every batch, because nothing tells a module what has been done to its descendants.
     """
     found = False
-    for module in parent.children():
+    for module in parent._modules.values():
+        if module is None:
+            continue
         state = vars(module)
+        override = state.get("_hf_nested")
+        if override is not None and override.is_entered_by(state.get("forward")) and not module._compiled_call_impl:
+            continue  # as the patch left it
         for name, layer, eager in compiled_calls(module):
             if type(Override.of(layer)) is PackedForward and not isinstance(state[name], AroundCompiled):
                 state[name] = AroundCompiled(layer, state[name], eager)
-        found |= any(isinstance(state.get(name), AroundCompiled) for name in ("forward", "_compiled_call_impl"))
-        if "_hf_nested" in state or isinstance(module, PreTrainedModel):
+        found |= AroundCompiled in (type(state.get("forward")), type(state.get("_compiled_call_impl")))
+        if override is not None or isinstance(module, PreTrainedModel):
             continue
         if state["_modules"]:
             found |= adopt(module)

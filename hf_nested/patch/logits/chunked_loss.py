@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modules.cpu_matmul import Linear, add_linear
+from ...kernels.cpu_matmul import Linear, add_linear
 
 # Logits in a chunk. On a CPU, larger buffers come from the system page by page, each time they are allocated.
 CHUNK_ELEMENTS = {"cpu": 8_000_000, "other": 128_000_000}
@@ -53,16 +53,15 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         exact = torch.promote_types(dtype, torch.float32)
         ctx.dtypes = [None if x is None else x.dtype for x in (hidden, weight, bias)]
-        grads = [
-            torch.zeros_like(x, dtype=exact) if needed and x is not None else None
-            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad)
-        ]
+        needs = ctx.needs_input_grad
+        of_hidden, of_weight = torch.empty_like(hidden, dtype=exact) if needs[0] else None, None
+        of_bias = weight.new_zeros(len(weight), dtype=exact) if needs[2] else None
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         counted, total = (target != -100)[:, None], hidden.new_zeros((), dtype=exact)
         classes = target[:, None] * counted
 
         most = max(CHUNK_ROWS, CHUNK_ELEMENTS["cpu" if hidden.is_cpu else "other"] // len(weight))
-        chunks = -(-len(hidden) // most)
+        chunks = max(-(-len(hidden) // most), 1)
         for chunk in range(chunks):
             rows = slice(chunk * len(hidden) // chunks, (chunk + 1) * len(hidden) // chunks)
             raw = linear(hidden[rows], weight, bias)
@@ -77,19 +76,21 @@ class _ChunkedLoss(torch.autograd.Function):
             if finish is not None:
                 (grad,) = torch.autograd.grad(logits, raw, grad.to(logits.dtype))
             grad = grad.to(dtype)
-            if grads[0] is not None:
-                grads[0][rows] = linear(grad, weight.T)
-            if grads[1] is not None:
-                add_linear(grads[1], grad.T, hidden[rows].T, linear)
-            if grads[2] is not None:
-                grads[2] += grad.sum(0, dtype=exact)
-        ctx.save_for_backward(*grads)
+            if of_hidden is not None:
+                of_hidden[rows] = linear(grad, weight.T)
+            if of_weight is not None:
+                add_linear(of_weight, grad.T, hidden[rows].T, linear)
+            elif needs[1]:
+                of_weight = linear(grad.T, hidden[rows].T).to(exact)
+            if of_bias is not None:
+                of_bias += grad.sum(0, dtype=exact)
+        ctx.save_for_backward(of_hidden, of_weight, of_bias)
         return total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        grads = (
-            None if grad is None else (grad * scale).to(dtype) for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes)
-        )
+        # The weight's gradient is large, so it is scaled in place unless another backward pass may need it.
+        scaled = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+        grads = (x if x is None else scaled(x, scale).to(dtype) for x, dtype in zip(ctx.saved_tensors, ctx.dtypes))
         return (*grads, None, None, None, None)

@@ -17,16 +17,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ...kernels.cpu_matmul import Linear
 from ...tensor import NestedTensor
 from ...tensor.dispatch import Function
 from ..batches.inputs import IGNORE, TOKEN_LABELS, Inputs
-from ..modules.cpu_matmul import Linear, LinearForward
+from ..modules.linears import LinearForward
 from ..reuse.sharing import distinct_rows
 from .chunked_loss import chunked_cross_entropy
 from .lazy import LazyLogits, RepeatedLogits
 
 # While a labelled training step runs: its head, and how many labels it has at most.
 _step: ContextVar[tuple[nn.Module, int] | None] = ContextVar("hf_nested_labelled_step", default=None)
+
+# Deferring takes two more passes over the head's weights, which cost more than the logits of fewer tokens.
+FEWEST_TOKENS = 16
 
 _SCALAR_STEPS = {
     "add",
@@ -47,7 +51,8 @@ _CASTS = {"float", "double", "half", "bfloat16", "to", "clone", "contiguous"}
 @contextmanager
 def deferring_logits(model: Any, inputs: Inputs, linear: Linear) -> Iterator[None]:
     labels = [inputs[name] for name in TOKEN_LABELS if isinstance(inputs.get(name), NestedTensor)]
-    head = model.get_output_embeddings() if labels and torch.is_grad_enabled() else None
+    is_wanted = labels and labels[-1].numel() >= FEWEST_TOKENS and torch.is_grad_enabled()
+    head = model.get_output_embeddings() if is_wanted else None
     # Quantised, adapted, offloaded and sharded heads have more to their `forward` than a matrix product.
     if (
         type(head) is not nn.Linear

@@ -23,12 +23,13 @@ from ..batches.inputs import (
     tokens_of,
     wants_tuple,
 )
-from ..interop.compiling import leaves_graph, outside_graph
+from ..batches.padded import is_stock_decoding
+from ..interop.compiling import compiler, leaves_graph, outside_graph
 from ..interop.libraries import for_scoring
 from ..override import Override
 from ..plan import Plan, Tally
 from ..reuse.cached import on_nested_cache
-from ..route import route
+from ..route import calling, route
 from ..support import native_classes
 
 logger = logging.getLogger("hf_nested")
@@ -52,9 +53,11 @@ class ModelForward(Override):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            return for_scoring(self.module, self.routed(self.named(args, kwargs)))
-        if (compiler := leaves_graph(kwargs)) is not None:
-            return outside_graph(compiler, self.forward, *args, **kwargs)
+            if is_stock_decoding(inputs := self.named(args, kwargs)) and compiler.get() is None:
+                return calling(route, "stock", self.stock, **inputs)  # nothing to unpad, and no time to look around
+            return for_scoring(self.module, self.routed(inputs))
+        if (number := leaves_graph(kwargs)) is not None:
+            return outside_graph(number, self.forward, *args, **kwargs)
         if any(isinstance(value, NestedTensor) for value in (*args, *kwargs.values())):
             return outside_graph(None, self.forward, *args, **kwargs)
         return self.stock(*args, **kwargs)

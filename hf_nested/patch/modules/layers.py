@@ -34,13 +34,12 @@ class _Converting(Override):
     """Converts the arguments of a call whose hidden states are nested, and leaves any other call alone."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        names = parameter_names(type(self.module))
-        hidden = args[0] if args else kwargs.get(names[0] if names else "hidden_states")
+        hidden = args[0] if args else kwargs.get(next(iter(parameter_names(type(self.module))), "hidden_states"))
         if not isinstance(hidden, NestedTensor):
             return self.stock(*args, **kwargs) if torch.compiler.is_compiling() else self.plain(args, kwargs)
         if torch.compiler.is_compiling():
             return outside_graph(None, self.forward, *args, **kwargs)
-        return self.nested(hidden, dict(zip(names, args), **kwargs), len(args))
+        return self.nested(hidden, dict(zip(parameter_names(type(self.module)), args), **kwargs), len(args))
 
     def plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.stock(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Linear layers that skip the padding of a batch, inside code that needs batch x length."""
+"""Linear layers: on the CPU matrix route, and skipping the padding inside code that needs batch x length."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ...tensor import Layout, NestedTensor
 from ...tensor.padding import pad, unpad
+from ..override import Override
 from ..route import calling
-from .cpu_matmul import LinearForward
 
 # With less padding than this, copying the real rows out and back costs more than it saves.
 LEAST_PADDING = 0.08
@@ -35,6 +35,23 @@ def is_worth_skipping(layout: Layout) -> bool:
 def skipping_padding(layout: Layout, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` on a padded batch of `layout`."""
     return calling(_block, layout if is_worth_skipping(layout) else None, function, *args, **kwargs)
+
+
+class LinearForward(Override):
+    """For the layers that are a matrix product and nothing else."""
+
+    module: Any
+
+    @staticmethod
+    def fits(module: nn.Module) -> bool:
+        return type(module) in (nn.Linear, Conv1D) and "forward" not in module.__dict__
+
+    def forward(self, input: Tensor) -> Tensor:
+        layer = self.module
+        if isinstance(layer, nn.Linear):  # FSDP gives it a class of its own
+            return self.linear(input, layer.weight, layer.bias)
+        is_plain = type(input) is Tensor and type(weight := layer.weight) is nn.Parameter
+        return self.linear(input, weight.T, layer.bias) if is_plain else self.stock(input)
 
 
 class RowsForward(LinearForward):

@@ -21,10 +21,10 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import PreTrainedModel
 
+from ...kernels.cpu_matmul import Linear
 from ..apply import apply_around_stacks, apply_to_stack
 from ..batches.padded import task_of
 from ..masking import interface
-from ..modules.cpu_matmul import Linear
 from ..override import Override, parameter_names
 from ..plan import SIDES, STACK_MODES, Mode, Plan
 from ..reuse import verdicts

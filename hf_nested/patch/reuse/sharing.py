@@ -10,10 +10,11 @@ from transformers import Cache, DynamicCache
 
 from ...attention import varlen_attention
 from ...attention.delegation import DelegatingMask
-from ...attention.prefixes import Prefixes, spans
+from ...attention.prefixes import Prefixes
 from ...compat import CACHE_NAMES, cache_of, with_cache
 from ...generation import scales_rope_by_length, unknown_arguments
 from ...tensor import Layout, NestedTensor
+from ...tensor.indices import on, spans
 from ...tensor.layout import CPU
 from ...tensor.nested import wrap
 from ...tensor.padding import pad, unpad
@@ -126,10 +127,7 @@ class _Shared:
     def __init__(self, prefixes: Prefixes, layout: Layout, device: torch.device) -> None:
         starts, lengths = (x.numpy()[prefixes.sequences] for x in (layout.offsets(CPU), layout.lengths))
         self.layout, self.queries, self.keys = layout, Layout.of(prefixes.runs.tolist()), Layout.of(lengths.tolist())
-        self.sources, self.seen = (
-            torch.from_numpy(index).to(device, non_blocking=True)
-            for index in (prefixes.sources, prefixes.sources[spans(starts, lengths)])
-        )
+        self.sources, self.seen = on(device, prefixes.sources), on(device, prefixes.sources[spans(starts, lengths)])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Each run of queries sees its whole sequence. Shared queries are not repeated."""

@@ -108,8 +108,11 @@ def _index(input: NestedTensor, key: tuple[Any, ...]) -> Tensor:
         return like(input, values, axis)
     if isinstance(position, slice):
         return _sliced(like(input, values, axis), position)
-    members = torch.arange(layout.count, device=input.device)
-    rows = _rows_at(input, members if isinstance(position, int) else members.view(-1, *[1] * position.dim()), position)
+    if isinstance(position, int) and not layout.is_traced and 0 <= position < layout.shortest():  # as poolers do
+        rows = layout.offsets(input.device)[:-1] + position
+    else:
+        members = torch.arange(layout.count, device=input.device)
+        rows = _rows_at(input, members.view(-1, *[1] * getattr(position, "ndim", 0)), position)
     picked = values.index_select(axis, rows.flatten()).unflatten(axis, rows.shape)
     return per_member(input, picked.movedim(axis, 0))
 

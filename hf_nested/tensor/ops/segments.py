@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -141,8 +142,8 @@ def order(rows: Tensor, layout: Layout, descending: bool) -> Tensor:
 
 def scan(func: Any, rows: Tensor, layout: Layout, **kwargs: Any) -> Tensor:
     """A running total. One pass over the buffer would lose precision, and carry a NaN into later members."""
-    if layout.is_traced:  # blocks would depend on the lengths
-        layout = layout.replace(starts=None, outer=None)
+    if layout.is_traced or _is_small(rows, layout):  # in a graph, blocks would depend on the lengths
+        layout = layout if layout.starts is layout.outer is None else layout.replace(starts=None, outer=None)
         return unpad(func(pad(rows, layout, 0, 1), 1, **kwargs), layout)
     if not layout.total:
         return func(rows, 0, **kwargs)
@@ -152,6 +153,5 @@ def scan(func: Any, rows: Tensor, layout: Layout, **kwargs: Any) -> Tensor:
 
 @per_layout
 def _by_octave(layout: Layout, device: torch.device) -> Buckets:
-    octaves = torch.frexp(layout.lengths.double()).exponent
-    groups = [(octaves == octave).nonzero()[:, 0] for octave in octaves.unique().tolist() if octave]
-    return Buckets.plan(layout, groups, device)
+    octaves = np.frexp(layout.lengths.numpy())[1]
+    return Buckets.plan(layout, [np.flatnonzero(octaves == octave) for octave in np.unique(octaves) if octave], device)

@@ -5,8 +5,6 @@ route depends on the processor and the shapes alone, never on a timing, so that 
 it is, and keeps no copy.
 """
 
-from __future__ import annotations
-
 import os
 import platform
 from collections.abc import Callable
@@ -17,9 +15,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
-
-from ..override import Override
 
 Linear = Callable[..., Tensor]
 
@@ -28,9 +23,13 @@ SETTING = "HF_NESTED_CPU_MATMUL"
 # memory is then the cost, and oneDNN does that faster.
 ONEDNN_SMALLEST, LARGE_WEIGHT = 1_500_000, 300_000
 # oneDNN repacks its second operand. With these numbers of rows, that had better be the input than a large weight.
-ONEDNN_SWAPPED_ROWS = range(8, 65)
+SWAPPED_ROWS = range(8, 65)
+# It repacks for every block of rows, but a convolution does so once. That wins from this many rows, up to this weight.
+CONVOLVED_ROWS, CONVOLVED_WEIGHT = 1000, 4_000_000
 # The blocked route: output features in a block, and the most rows and the smallest weight at which it wins.
 BLOCK, BLOCKED_ROWS, BLOCKED_WEIGHT = 32, 192, 100_000
+
+_NO_ACTIVATION = ("none", (), "")
 
 
 def chosen_linear() -> Linear:
@@ -60,47 +59,48 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
         and type(weight) in (Tensor, nn.Parameter)
         and input.is_cpu
         and input.dtype == weight.dtype == torch.float32
-        and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling() or torch.jit.is_tracing())
+        and input.shape[-1] == weight.shape[1]
+        and not (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing() or torch.compiler.is_exporting())
         and not torch._C._are_functorch_transforms_active()
     )
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Through the oneDNN inside torch, which uses AVX-512 wherever there is one."""
-    if not (_is_plain(input, weight) and torch._C._get_mkldnn_enabled()):
-        return F.linear(input, weight, bias)
-    (outputs, features), size = weight.shape, input.numel()
-    is_large = outputs * features >= LARGE_WEIGHT
-    if not (size * outputs >= ONEDNN_SMALLEST or (is_large and size)) or input.shape[-1] != features:
+    is_compiling = torch.compiler.is_compiling()  # a graph serves any number of rows, so its operation looks at them
+    if not (is_compiling or _repays(input, weight)) or not _is_plain(input, weight):
         return F.linear(input, weight, bias)
     if torch.is_grad_enabled():
         return _OneDnnLinear.apply(input, weight, bias)
-    product = torch.ops.mkldnn._linear_pointwise.default
+    return (torch.ops.hf_nested.linear if is_compiling else _onednn_product)(input, weight, bias)
+
+
+def _repays(input: Tensor, weight: Tensor) -> bool:
+    size = input.numel()
+    is_worth_it = size * weight.shape[0] >= ONEDNN_SMALLEST or (size > 0 and weight.numel() >= LARGE_WEIGHT)
+    return is_worth_it and torch._C._get_mkldnn_enabled()
+
+
+def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    (outputs, features), product = weight.shape, torch.ops.mkldnn._linear_pointwise.default
+    rows = input.numel() // features
     if not weight.is_contiguous():
-        return product(input, weight if weight.T.is_contiguous() else weight.contiguous(), bias, "none", [], "")
-    if not (is_large and size // features in ONEDNN_SWAPPED_ROWS):
-        return product(input, weight, bias, "none", [], "")
-    # In three dimensions, torch transposes on all threads.
-    output = product(weight, input.reshape(-1, features), None, "none", [], "").T[None].contiguous()
-    return (output if bias is None else output.add_(bias)).view(*input.shape[:-1], outputs)
+        return product(input, weight if weight.T.is_contiguous() else weight.contiguous(), bias, *_NO_ACTIVATION)
+    if rows >= CONVOLVED_ROWS and outputs * features <= CONVOLVED_WEIGHT:
+        image, kernel = input.reshape(1, 1, rows, features).permute(0, 3, 1, 2), weight[:, :, None, None]
+        convolve = torch.ops.mkldnn._convolution_pointwise.default
+        output = convolve(image, kernel, bias, (0, 0), (1, 1), (1, 1), 1, *_NO_ACTIVATION).permute(0, 2, 3, 1)
+    elif rows in SWAPPED_ROWS and outputs * features >= LARGE_WEIGHT:
+        # In three dimensions, torch transposes on all threads.
+        output = product(weight, input.reshape(rows, features), None, *_NO_ACTIVATION).T[None].contiguous()
+        output = output if bias is None else output.add_(bias)
+    else:
+        return product(input, weight, bias, *_NO_ACTIVATION)
+    return _unaliased(output.contiguous(), (*input.shape[:-1], outputs))
 
 
-def blocked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Few rows as a batch of products, one for each block of the weight, so that each thread streams its own part."""
-    if not _is_plain(input, weight) or torch.is_grad_enabled():
-        return F.linear(input, weight, bias)
-    outputs, features = weight.shape
-    if outputs * features < BLOCKED_WEIGHT or not 0 < input.numel() <= BLOCKED_ROWS * features or outputs < BLOCK:
-        return F.linear(input, weight, bias)
-    if input.shape[-1] != features or not weight.is_contiguous():
-        return F.linear(input, weight, bias)
-    blocks, rest = divmod(outputs, BLOCK)
-    whole = weight[:-rest] if rest else weight
-    products = torch.bmm(input.reshape(1, -1, features).expand(blocks, -1, -1), whole.view(blocks, BLOCK, features).mT)
-    output = products.transpose(0, 1).reshape(*input.shape[:-1], -1)
-    if rest:
-        output = torch.cat([output, F.linear(input, weight[-rest:])], -1)
-    return output if bias is None else output.add_(bias)
+# Autograd forbids a change in place to a view that a custom function made.
+_unaliased = torch.ops.aten._unsafe_view.default
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -112,12 +112,37 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        rows, needs = grad.reshape(-1, grad.shape[-1]), ctx.needs_input_grad
-        return (
-            onednn_linear(grad, weight.T) if needs[0] else None,
-            onednn_linear(rows.T, input.reshape(len(rows), -1).T) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-        )
+        rows, needs, of_weight = grad.reshape(-1, grad.shape[-1]), ctx.needs_input_grad, None
+        if needs[1]:  # laid out like the weight, or autograd would copy it
+            factors = rows.T, input.reshape(-1, input.shape[-1]).T
+            of_weight = onednn_linear(*factors) if weight.is_contiguous() else onednn_linear(*factors[::-1]).T
+        return onednn_linear(grad, weight.T) if needs[0] else None, of_weight, rows.sum(0) if needs[2] else None
+
+
+@torch.library.custom_op("hf_nested::linear", mutates_args=())
+def _graph_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return (_onednn_product if _repays(input, weight) else F.linear)(input, weight, bias).contiguous()
+
+
+_graph_linear.register_fake(lambda input, weight, _: input.new_empty(*input.shape[:-1], weight.shape[0]))
+
+
+def blocked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Few rows as a batch of products, one for each block of the weight, so that each thread streams its own part."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not _is_plain(input, weight):
+        return F.linear(input, weight, bias)
+    outputs, features = weight.shape
+    if outputs * features < BLOCKED_WEIGHT or not 0 < input.numel() <= BLOCKED_ROWS * features or outputs < BLOCK:
+        return F.linear(input, weight, bias)
+    if not weight.is_contiguous():
+        return F.linear(input, weight, bias)
+    blocks, rest = divmod(outputs, BLOCK)
+    whole = weight[:-rest] if rest else weight
+    products = torch.bmm(input.reshape(1, -1, features).expand(blocks, -1, -1), whole.view(blocks, BLOCK, features).mT)
+    output = products.transpose(0, 1).reshape(*input.shape[:-1], -1)
+    if rest:
+        output = torch.cat([output, F.linear(input, weight[-rest:])], -1)
+    return output if bias is None else output.add_(bias)
 
 
 def add_linear(total: Tensor, input: Tensor, weight: Tensor, linear: Linear) -> None:
@@ -128,19 +153,3 @@ def add_linear(total: Tensor, input: Tensor, weight: Tensor, linear: Linear) -> 
         rows = 2**21 // total.shape[1] if total.is_cpu else len(total)
         for part, own in zip(total.split(rows), input.split(rows)):
             part += linear(own, weight)
-
-
-class LinearForward(Override):
-    """For the layers that are a matrix product and nothing else."""
-
-    module: Any
-
-    @staticmethod
-    def fits(module: nn.Module) -> bool:
-        return type(module) in (nn.Linear, Conv1D) and "forward" not in module.__dict__
-
-    def forward(self, input: Tensor) -> Tensor:
-        layer = self.module
-        if isinstance(layer, nn.Linear):  # FSDP gives it a class of its own
-            return self.linear(input, layer.weight, layer.bias)
-        return self.linear(input, layer.weight.T, layer.bias) if _is_plain(input, layer.weight) else self.stock(input)
