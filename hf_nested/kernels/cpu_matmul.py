@@ -24,8 +24,10 @@ SETTING = "HF_NESTED_CPU_MATMUL"
 ONEDNN_SMALLEST, LARGE_WEIGHT = 1_500_000, 300_000
 # oneDNN repacks its second operand. With these numbers of rows, that had better be the input than a large weight.
 SWAPPED_ROWS = range(8, 65)
-# It repacks for every block of rows, but a convolution does so once. That wins from this many rows, up to this weight.
-CONVOLVED_ROWS, CONVOLVED_WEIGHT = 1000, 4_000_000
+# It repacks for every block of rows, but its convolutions do so once. That wins from this many rows, up to this weight.
+CONVOLVED_ROWS, CONVOLVED_WEIGHT = 700, 4_000_000
+# A transposed weight needs no repacking, and is read fast where it lies as long as it is smaller than this.
+UNPACKED_WEIGHT = 1_500_000
 # The blocked route: output features in a block, and the most rows and the smallest weight at which it wins.
 BLOCK, BLOCKED_ROWS, BLOCKED_WEIGHT = 32, 192, 100_000
 
@@ -82,21 +84,38 @@ def _repays(input: Tensor, weight: Tensor) -> bool:
 
 
 def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    (outputs, features), product = weight.shape, torch.ops.mkldnn._linear_pointwise.default
-    rows = input.numel() // features
-    if not weight.is_contiguous():
-        return product(input, weight if weight.T.is_contiguous() else weight.contiguous(), bias, *_NO_ACTIVATION)
-    if rows >= CONVOLVED_ROWS and outputs * features <= CONVOLVED_WEIGHT:
-        image, kernel = input.reshape(1, 1, rows, features).permute(0, 3, 1, 2), weight[:, :, None, None]
-        convolve = torch.ops.mkldnn._convolution_pointwise.default
-        output = convolve(image, kernel, bias, (0, 0), (1, 1), (1, 1), 1, *_NO_ACTIVATION).permute(0, 2, 3, 1)
-    elif rows in SWAPPED_ROWS and outputs * features >= LARGE_WEIGHT:
-        # In three dimensions, torch transposes on all threads.
-        output = product(weight, input.reshape(rows, features), None, *_NO_ACTIVATION).T[None].contiguous()
+    (outputs, features), size, product = weight.shape, weight.numel(), torch.ops.mkldnn._linear_pointwise.default
+    rows, is_transposed = input.numel() // features, not weight.is_contiguous()
+    if is_transposed and not weight.T.is_contiguous():
+        weight, is_transposed = weight.contiguous(), False
+    if not input.is_contiguous() and input.dim() == 2 and input.stride(0) == 1:
+        input = _transposed(input.T)
+
+    if rows >= CONVOLVED_ROWS and UNPACKED_WEIGHT * is_transposed <= size <= CONVOLVED_WEIGHT:
+        output = _convolved(input.reshape(rows, features), weight, bias)
+    elif rows in SWAPPED_ROWS and size >= LARGE_WEIGHT and not is_transposed:
+        output = _transposed(product(weight, input.reshape(rows, features), None, *_NO_ACTIVATION))
         output = output if bias is None else output.add_(bias)
     else:
         return product(input, weight, bias, *_NO_ACTIVATION)
-    return _unaliased(output.contiguous(), (*input.shape[:-1], outputs))
+    return _unaliased(output, (*input.shape[:-1], outputs))
+
+
+def _convolved(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The rows are the pixels of an image with its channels last, and the weight is a kernel of one pixel."""
+    image, ops, zeros, ones = rows[None, None].permute(0, 3, 1, 2), torch.ops.mkldnn, (0, 0), (1, 1)
+    if weight.is_contiguous():
+        output = ops._convolution_pointwise(image, weight[..., None, None], bias, zeros, ones, ones, 1, *_NO_ACTIVATION)
+    else:
+        settings = (zeros, zeros, ones, ones, 1, *_NO_ACTIVATION)
+        output = ops._convolution_transpose_pointwise(image, weight.T[..., None, None], bias, *settings)
+    return output.permute(0, 2, 3, 1).contiguous()
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """`matrix.T.contiguous()`. A shuffle of channels is the same, and the one that torch does with vectors."""
+    pixel = matrix.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.native_channel_shuffle(pixel, matrix.shape[0]).view(matrix.shape[::-1])
 
 
 # Autograd forbids a change in place to a view that a custom function made.
