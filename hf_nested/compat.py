@@ -1,4 +1,4 @@
-"""What differs between the supported versions of transformers, and between plain and sharded modules."""
+"""What differs between the supported versions of transformers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
 from transformers import GenerationMixin
 
 # The argument and the output were renamed; the newer versions take either name.
@@ -22,10 +21,3 @@ def cache_of(inputs: Mapping[str, Any]) -> Any:
 
 def with_cache(inputs: Mapping[str, Any], cache: Any) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if name not in CACHE_NAMES} | {CACHE: cache}
-
-
-def shallow_copy(module: nn.Module) -> Any:
-    """`copy.copy` would have FSDP's classes build a new module."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    return twin

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1] / "hf_nested"
 # Each part may import those before it.
-ORDER = ("kernels", "tensor", "attention", "data", "compat", "generation", "patch", "__init__", "bench", "cli")
+ORDER = ("kernels", "tensor", "attention", "data", "compat", "stock", "generation", "patch", "__init__", "bench", "cli")
 WITHOUT_TRANSFORMERS = ("kernels", "tensor", "attention")
 
 

@@ -154,6 +154,8 @@ class TorchEfficient:
         query, key, value = (_aligned(tensor, tensor.shape[-1]) for tensor in (call.query, call.key, call.value))
         if (group := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        # No mask, or a causal one that is aligned at the start or at the end.
+        mask_kind = 0 if call.band == FULL else 1 if call.queries is call.keys else 2
         output, *_ = torch.ops.aten._efficient_attention_forward(
             query[None],
             key[None],
@@ -161,11 +163,7 @@ class TorchEfficient:
             None,
             *call.boundaries(),
             0.0,
-            0
-            if call.band == FULL
-            else 1
-            if call.queries is call.keys
-            else 2,  # no mask, or causal from the start or end
+            mask_kind,
             call.needs_gradient(),
             scale=call.scale,
         )

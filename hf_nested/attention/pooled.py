@@ -145,12 +145,10 @@ def _after_stem(query: Tensor, keys: Tensor, values: Tensor, stem: Tensor, rest:
         query.transpose(0, 1).flatten(1, 2)[None], key, value, scale=scale
     )
     shared, logsumexp = (x[0].unflatten(1, (count, -1)).transpose(0, 1) for x in attended)
-    weights = [
-        torch.cat([own if group.mask is None else own + group.mask, logsumexp[group.queries, ..., None]], -1).softmax(
-            -1
-        )
-        for own, group in zip(_scores(query, keys, route, scale), route.groups)
-    ]
+    weights = []
+    for own, group in zip(_scores(query, keys, route, scale), route.groups):
+        scores = own if group.mask is None else own + group.mask
+        weights.append(torch.cat([scores, logsumexp[group.queries, ..., None]], -1).softmax(-1))
     output = _weighted(values, route, [part[..., :-1] for part in weights]).view(shared.shape)
     output = output.addcmul_(shared, torch.cat([part[..., -1:] for part in weights])).view(count, heads, size)
     return output if route.inverse is None else output.index_select(0, route.inverse)

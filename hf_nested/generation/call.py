@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
-from ..compat import CACHE, cache_of, shallow_copy
+from ..compat import CACHE, cache_of
+from ..stock import scales_rope_by_length, shallow_copy
 from .cache import Decoding, NestedCache
-from .forward import scales_rope_by_length
 from .prompts import Prompts, tokens_of
 from .rules import BlindProcessors, Criteria, Processors, Solo, are_blind
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache as memoised
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from transformers import EncoderDecoderCache
 from ..attention.delegation import DelegatingMask
 from ..attention.prefixes import Prefixes
 from ..compat import CACHE_NAMES, cache_of, with_cache
+from ..stock import scales_rope_by_length, takes
 from ..tensor import NestedTensor
 from ..tensor.indices import on, spans
 from .arrivals import Arrivals
@@ -208,22 +207,3 @@ def unknown_arguments(model: Any, inputs: Inputs) -> list[str]:
     filled = (name for name, x in inputs.items() if isinstance(x, Tensor) or (isinstance(x, list | tuple | dict) and x))
     unknown = [name for name in filled if name not in known]
     return unknown + [name for name in ("output_attentions", "output_router_logits") if inputs.get(name)]
-
-
-def takes(model: Any, name: str) -> bool:
-    return name in _parameters(model.__class__)
-
-
-@memoised
-def _parameters(model_class: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(model_class.forward).parameters)
-
-
-def scales_rope_by_length(model: Any) -> int | None:
-    """The length past which the model's RoPE depends on the longest sequence of a call, if there is one."""
-    config = model.config.get_text_config(decoder=True)
-    settings = getattr(config, "rope_parameters", None) or {}
-    for rope in (settings, *settings.values()):
-        if isinstance(rope, dict) and rope.get("rope_type") in ("dynamic", "longrope"):
-            return min(config.max_position_embeddings, rope.get("original_max_position_embeddings") or 2**62)
-    return None

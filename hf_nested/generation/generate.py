@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
-from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from ..compat import cache_of
+from ..stock import is_sharded
 from ..tensor import NestedTensor, as_nested_tensor
 from .cache import NestedCache
 from .call import Call
@@ -66,13 +66,6 @@ def generate(
     if not may_nest and prompts.lengths is None and prompts.arguments is arguments:
         return GenerationMixin.generate(model, *args, **kwargs)
     return Call(model, prompts, config, may_nest, alone).run()
-
-
-def is_sharded(model: Any) -> bool:
-    """Then all processes must run it equally often."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
 
 
 def _suits_nested_cache(model: Any, prompts: Prompts, config: Any) -> bool:

@@ -8,7 +8,7 @@ it is, and keeps no copy.
 import os
 import platform
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ SETTING = "HF_NESTED_CPU_MATMUL"
 # Multiply-adds below which oneDNN's slower start outweighs its speed, unless the weight is large: reading it from
 # memory is then the cost, and oneDNN does that faster.
 ONEDNN_SMALLEST, LARGE_WEIGHT = 1_500_000, 300_000
+# In a compiled graph, smaller weights are left to the compiler.
+GRAPH_WEIGHT = 30_000
 # oneDNN repacks its second operand. With these numbers of rows, that had better be the input than a large weight.
 SWAPPED_ROWS = range(8, 65)
 # It repacks for every block of rows, but its convolutions do so once. That wins from this many rows, up to this weight.
@@ -62,19 +64,19 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
         and input.is_cpu
         and input.dtype == weight.dtype == torch.float32
         and input.shape[-1] == weight.shape[1]
-        and not (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing() or torch.compiler.is_exporting())
+        and not (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
         and not torch._C._are_functorch_transforms_active()
     )
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Through the oneDNN inside torch, which uses AVX-512 wherever there is one."""
-    is_compiling = torch.compiler.is_compiling()  # a graph serves any number of rows, so its operation looks at them
-    if not (is_compiling or _repays(input, weight)) or not _is_plain(input, weight):
+    if torch.compiler.is_compiling():  # a graph serves any number of rows, so its operation looks at them
+        may_route = weight.numel() >= GRAPH_WEIGHT and _is_plain(input, weight) and not torch.compiler.is_exporting()
+        return (torch.ops.hf_nested.linear if may_route else F.linear)(input, weight, bias)
+    if not (_repays(input, weight) and _is_plain(input, weight)):
         return F.linear(input, weight, bias)
-    if torch.is_grad_enabled():
-        return _OneDnnLinear.apply(input, weight, bias)
-    return (torch.ops.hf_nested.linear if is_compiling else _onednn_product)(input, weight, bias)
+    return (_OneDnnLinear.apply if torch.is_grad_enabled() else _onednn_product)(input, weight, bias)
 
 
 def _repays(input: Tensor, weight: Tensor) -> bool:
@@ -122,20 +124,28 @@ def _transposed(matrix: Tensor) -> Tensor:
 _unaliased = torch.ops.aten._unsafe_view.default
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
+    ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[1] else None, inputs[1])
+
+
+def _gradients(ctx: Any, grad: Tensor, linear: Linear = onednn_linear) -> tuple[Tensor | None, ...]:
+    input, weight = ctx.saved_tensors
+    rows, needs, of_weight = grad.reshape(-1, grad.shape[-1]), ctx.needs_input_grad, None
+    if needs[1]:  # laid out like the weight, or autograd would copy it
+        factors = rows.T, input.reshape(-1, input.shape[-1]).T
+        of_weight = linear(*factors, None) if weight.is_contiguous() else linear(*factors[::-1], None).T
+    return linear(grad, weight.T, None) if needs[0] else None, of_weight, rows.sum(0) if needs[2] else None
+
+
 class _OneDnnLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
-        return onednn_linear(input, weight, bias)
+    """It starts sooner than the operation below."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
-        rows, needs, of_weight = grad.reshape(-1, grad.shape[-1]), ctx.needs_input_grad, None
-        if needs[1]:  # laid out like the weight, or autograd would copy it
-            factors = rows.T, input.reshape(-1, input.shape[-1]).T
-            of_weight = onednn_linear(*factors) if weight.is_contiguous() else onednn_linear(*factors[::-1]).T
-        return onednn_linear(grad, weight.T) if needs[0] else None, of_weight, rows.sum(0) if needs[2] else None
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs)
+        return _onednn_product(*inputs)
+
+    backward = staticmethod(_gradients)  # type: ignore[assignment]
 
 
 @torch.library.custom_op("hf_nested::linear", mutates_args=())
@@ -144,6 +154,7 @@ def _graph_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 _graph_linear.register_fake(lambda input, weight, _: input.new_empty(*input.shape[:-1], weight.shape[0]))
+_graph_linear.register_autograd(partial(_gradients, linear=_graph_linear), setup_context=_save)
 
 
 def blocked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

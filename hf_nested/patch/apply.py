@@ -11,16 +11,17 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from ..kernels.cpu_matmul import Linear
+from ..stock import place_of
 from .interop.adoption import release
 from .interop.libraries import Owner
 from .logits.lm_head import HeadForward
 from .masking import interface
-from .models.forwards import place_of
 from .models.heads import OuterForward
 from .models.stacks import StackForward
 from .modules.activations import TanhGeluForward
-from .modules.layers import ClipsForward, MixerForward, OpenForward, PackedForward, SequenceForward
+from .modules.layers import OpenForward, PackedForward
 from .modules.linears import LinearForward, RowsForward, is_linear, restore_recomputation
+from .modules.mixers import ClipsForward, MixerForward, SequenceForward
 from .override import Override
 from .plan import Plan
 from .reuse.cached import Generate

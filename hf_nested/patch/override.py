@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-T = TypeVar("T")
+from ..stock import parameter_names, takes
 
 
 class Override:
@@ -82,7 +81,7 @@ class Override:
         raise NotImplementedError
 
     def takes(self, name: str) -> bool:
-        return name in parameter_names(type(self.module))
+        return takes(self.module, name)
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments, all by name."""
@@ -102,14 +101,3 @@ class Override:
     @property
     def __name__(self) -> str:
         return "forward"
-
-
-def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
-    """`cache`, with a signature by which classes count as hashable."""
-    return cache(function)
-
-
-@per_class
-def parameter_names(module_class: type[nn.Module]) -> tuple[str, ...]:
-    parameters = list(inspect.signature(module_class.forward).parameters.values())[1:]
-    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)

@@ -11,10 +11,11 @@ from torch import nn
 
 from ..attention.call import CAUSAL, FULL, Call
 from ..attention.varlen import backend_for
+from ..stock import place_of
 from ..tensor import Layout
 from .masking import interface
 from .masking.masks import own_kernel
-from .models.forwards import ModelForward, place_of
+from .models.forwards import ModelForward
 from .models.stacks import StackForward
 from .override import Override
 from .plan import STACK_MODES

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .override import parameter_names, per_class
+from ..stock import parameter_names, per_class
 
 # packed  it gets (1, tokens, hidden)
 # mixer   it mixes a sequence's tokens other than by attention, and gets batch x length

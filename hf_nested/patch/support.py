@@ -9,7 +9,7 @@ from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .override import per_class
+from ..stock import per_class
 from .structure import own_modules
 
 # Where the hooks and the modules come from that work token by token inside these models. PEFT's hooks pick an adapter

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ class Buckets:
 
     @classmethod
     def plan(
-        cls, layout: Layout, groups: Sequence[Sequence[int]], device: torch.device, widths: Sequence[int] | None = None
+        cls, layout: Layout, groups: Sequence[Any], device: torch.device, widths: Sequence[int] | None = None
     ) -> Buckets:
         """`groups` holds the members of each block, and together every member that is not empty.
 

@@ -64,7 +64,7 @@ def test_targets_come_from_the_labels_and_nothing_is_padded(model_type):
     batch = NestedCollator()(rows)
     with tiny.Watch() as watch:
         outputs = patched(**batch, output_hidden_states=True)
-    assert watch.rows == {batch["input_ids"].numel(), batch["labels"].numel()}
+    assert watch.rows - {stock.config.vocab_size} == {batch["input_ids"].numel(), batch["labels"].numel()}
     for index, row in enumerate(rows):
         alone = stock(**{name: x[None] for name, x in row.items()}, output_hidden_states=True)
         for name in ("logits", "encoder_last_hidden_state"):

@@ -158,6 +158,25 @@ def test_the_onednn_route(model_type, monkeypatch):
         assert_close(patched(**tiny.nested(rows)).loss, stock(**tiny.padded(rows)).loss)
 
 
+def test_the_route_follows_the_dtype(monkeypatch):
+    monkeypatch.setenv("HF_NESTED_CPU_MATMUL", "onednn")
+    patched = tiny.pair("llama")[1]
+    batch, routed = tiny.nested(tiny.examples(patched)), []
+    for dtype in (torch.float32, torch.bfloat16, torch.float32):
+        assert patched.to(dtype)(**batch)[0].dtype == dtype
+        routed.append("forward" in vars(patched.layers[0].mlp.up_proj))
+    assert routed == [True, False, True]
+
+
+@pytest.mark.parametrize("name", ["gelu_new", "gelu_fast", "gelu_accurate"])
+def test_a_spelt_out_gelu_is_one_operation(name):
+    stock, patched = tiny.pair("gpt2", "LM", activation_function=name)
+    rows = tiny.examples(stock)
+    with mock.patch("torch.tanh", side_effect=AssertionError):
+        loss = patched(**tiny.nested(rows)).loss
+    assert_close(tiny.gradients(patched, loss), tiny.gradients(stock, stock(**tiny.padded(rows)).loss))
+
+
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert"])
 def test_the_blocked_route(model_type, monkeypatch):
     monkeypatch.setenv("HF_NESTED_CPU_MATMUL", "blocked")

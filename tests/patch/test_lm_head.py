@@ -47,7 +47,7 @@ def test_only_labelled_positions_are_projected(torch_matmul):
     ]
     with tiny.Watch() as watch:
         patched(**tiny.nested(rows))
-    assert watch.rows == {39, 4}  # the layers, and the labelled rows
+    assert watch.rows == {39, 4, VOCAB}  # the layers, the labelled rows, and the head's gradient
 
 
 @pytest.mark.parametrize("model_type", MODELS)
@@ -96,6 +96,14 @@ def test_a_batch_without_a_labelled_token(model_type, extra):
     losses = patched(**tiny.nested(rows), **extra).loss, stock(**tiny.padded(rows), **extra).loss
     assert_close(*losses)
     assert_close(tiny.gradients(patched, losses[0]), tiny.gradients(stock, losses[1]))
+
+
+def test_a_retained_loss_gives_its_gradients_again():
+    stock, patched = tiny.pair("llama", "LM")
+    rows = tiny.examples(stock)
+    loss = patched(**tiny.nested(rows)).loss
+    (3 * loss).backward(retain_graph=True)
+    assert_close(tiny.gradients(patched, loss), tiny.gradients(stock, stock(**tiny.padded(rows)).loss))
 
 
 def test_no_token_predicts_the_next_sequence():

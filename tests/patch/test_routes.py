@@ -34,7 +34,7 @@ def changed(batch, name, index, value):
 
 CALLS = {
     "labels on padding": ("llama", "LM", "right", lambda b: b | {"labels": b["input_ids"]}),
-    "a first label predicted from padding": ("gpt2", "LM", "left", lambda b: b),
+    "a first label predicted from padding": ("llama", "LM", "left", lambda b: b),
     "token labels on padding": ("bert", "TokenClassification", "right", lambda b: changed(b, "labels", (1, -1), 0)),
     "query expansion": ("bert", "", "right", lambda b: changed(b, "input_ids", (1, -1), 9)),
     "a hole": ("mistral", "LM", "right", lambda b: changed(b, "attention_mask", (2, 3), 0)),

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ...compat import CACHE_NAMES
+from ...data.fields import IGNORE
 from ...tensor import Layout, NestedTensor
 from ...tensor.dispatch import describe
 from ...tensor.layout import CPU
 from ...tensor.nested import Options, wrap
 from ...tensor.padding import pad, unpad
 
-IGNORE = -100
 TOKEN_INPUTS: tuple[str, ...] = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids")
 TOKEN_INPUTS += ("hidden_states", "per_layer_inputs", "visual_pos_masks")  # of audio and vision-language models
 TOKEN_LABELS = ("labels", "shift_labels")

@@ -42,14 +42,8 @@ def in_pieces(run: Callable[..., Any], inputs: Inputs, layout: Layout, bounds: l
         starts = None if layout.starts is None else layout.starts[first:last]
         piece = Layout(layout.sizes[first:last], extent=layout.extent, starts=starts)
         rows = slice(offsets[first], offsets[last])
-        outputs.append(
-            run(
-                **{
-                    name: wrap(x.values()[rows], piece) if isinstance(x, NestedTensor) else x
-                    for name, x in inputs.items()
-                }
-            )
-        )
+        own = {name: wrap(x.values()[rows], piece) for name, x in inputs.items() if isinstance(x, NestedTensor)}
+        outputs.append(run(**inputs | own))
 
     def join(name: str, parts: list[Tensor]) -> Tensor:
         if isinstance(parts[0], NestedTensor):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ...generation import is_sharded
+from ...stock import is_sharded
 
 
 def refuse_sharded(model: nn.Module, reason: str) -> None:

@@ -32,19 +32,8 @@ _step: ContextVar[tuple[nn.Module, int] | None] = ContextVar("hf_nested_labelled
 # Deferring takes two more passes over the head's weights, which cost more than the logits of fewer tokens.
 FEWEST_TOKENS = 16
 
-_SCALAR_STEPS = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "__add__",
-    "__radd__",
-    "__sub__",
-    "__mul__",
-    "__rmul__",
-    "__truediv__",
-    "tanh",
-}
+_SCALAR_STEPS = {"add", "sub", "mul", "div", "tanh"}
+_SCALAR_STEPS |= {"__add__", "__radd__", "__sub__", "__mul__", "__rmul__", "__truediv__"}
 _CASTS = {"float", "double", "half", "bfloat16", "to", "clone", "contiguous"}
 
 
@@ -115,12 +104,9 @@ class _Weights:
         return norms if self.bias is None else torch.cat([norms, self.bias])
 
     def check_unchanged(self) -> None:
-        now = self._stamp()
-        if (now.shape, now.dtype, now.device) != (
-            self.stamp.shape,
-            self.stamp.dtype,
-            self.stamp.device,
-        ) or not now.allclose(self.stamp, 0, 0, True):
+        now, then = self._stamp(), self.stamp
+        is_alike = (now.shape, now.dtype, now.device) == (then.shape, then.dtype, then.device)
+        if not (is_alike and now.allclose(then, rtol=0, atol=0, equal_nan=True)):
             raise RuntimeError(
                 "The logits of this training step were not needed for its loss, so they were left to be computed on "
                 "first use, and the LM head's weights have changed since. Read them before the optimizer's step, for "

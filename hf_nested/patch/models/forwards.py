@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...stock import place_of
 from ...tensor import Layout, NestedTensor
 from ...tensor.dispatch import describe
 from ...tensor.nested import wrap
@@ -35,10 +36,6 @@ from ..support import native_classes
 logger = logging.getLogger("hf_nested")
 
 STOCK_CACHE = "a stock cache holds a padded batch, so it cannot be used with nested input"
-
-
-def place_of(module: nn.Module) -> tuple[torch.device, torch.dtype] | None:
-    return next(((parameter.device, parameter.dtype) for parameter in module.parameters()), None)
 
 
 class ModelForward(Override):

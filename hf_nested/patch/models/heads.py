@@ -6,25 +6,20 @@ import copy
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers.loss.loss_utils import ForQuestionAnsweringLoss
 
-from ...compat import cache_of, shallow_copy
+from ...compat import cache_of
+from ...stock import shallow_copy
 from ...tensor import Layout, NestedTensor
 from ...tensor.nested import wrap
-from ...tensor.padding import unpad
 from ..batches.inputs import (
-    IGNORE,
     TOKEN_INPUTS,
     TOKEN_LABELS,
     Inputs,
     ignore_missing_answers,
-    map_outputs,
     nest,
     nest_rows,
     on_the_right,
-    pad_token,
     repad,
     set_fills,
     tokens_of,
@@ -37,25 +32,22 @@ from ..batches.padded import (
     layout_of,
     padded_layout,
     reads_padding,
-    shifts_labels,
     task_of,
     unknown_tensor,
     why_padding_stays,
 )
-from ..batches.pieces import joined
 from ..interop.adoption import adopt
 from ..interop.libraries import Owner, scoring_labelled_tokens
-from ..interop.parallel import refuse_sharded
 from ..logits.lm_head import deferring_logits
 from ..override import Override
 from ..reuse.sharing import dense_layout
-from ..route import Route, calling, clips, route
+from ..route import Route, calling, route
 from ..structure import is_audio
 from ..support import foreign_code, has_stock_forward
 from .forwards import STOCK_CACHE, ModelForward, refuse_stray_nested
+from .repadding import TARGETS, as_collated, one_by_one, repadded, source_of, target_of
 
-_TARGETS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
-_SEQ2SEQ = (*_TARGETS, "decoder_attention_mask", "input_features", "encoder_outputs")
+_SEQ2SEQ = (*TARGETS, "decoder_attention_mask", "input_features", "encoder_outputs")
 
 
 class OuterForward(ModelForward):
@@ -86,20 +78,10 @@ class OuterForward(ModelForward):
 
     def is_nested(self, inputs: Inputs) -> bool:
         if self.module.config.is_encoder_decoder or tokens_of(inputs) is None:
-            return any(isinstance(x, NestedTensor) for x in (*inputs.values(), self._source(inputs)))
+            return any(isinstance(x, NestedTensor) for x in (*inputs.values(), source_of(self.module, inputs)))
         if not (is_nested := isinstance(tokens_of(inputs), NestedTensor)) and route.get() != "merged":
             refuse_stray_nested(inputs)
         return is_nested
-
-    def _source(self, inputs: Inputs) -> Any:
-        if (encoded := inputs.get("encoder_outputs")) is not None:
-            return encoded[0]
-        return inputs.get(self.module.main_input_name) if tokens_of(inputs) is None else tokens_of(inputs)
-
-    def _target(self, inputs: Inputs) -> Any:
-        """What the per-token outputs follow."""
-        names = _TARGETS[: 2 + has_token_labels(self.module)] if self.module.config.is_encoder_decoder else ()
-        return next((inputs[name] for name in names if inputs.get(name) is not None), self._source(inputs))
 
     # Nested batches.
 
@@ -120,13 +102,13 @@ class OuterForward(ModelForward):
         if is_seq2seq:
             inputs = on_the_right(inputs)
             if is_set("output_router_logits", inputs, model.config):  # their auxiliary losses count the padding
-                return self._repadded(inputs, "stock")
+                return repadded(self, inputs, "stock")
         if mode == "alone":
-            return self._one_by_one(inputs)
+            return one_by_one(self, inputs)
         if mode != "nested":
-            return self._repadded(inputs, mode)  # type: ignore[arg-type]
+            return repadded(self, inputs, mode)  # type: ignore[arg-type]
 
-        source, target = self._source(inputs), self._target(inputs)
+        source, target = source_of(self.module, inputs), target_of(self.module, inputs)
         is_unmasked = all(inputs.get(name) is None for name in ("attention_mask", "decoder_attention_mask"))
         way: Route = "nested" if is_unmasked and inputs.get("encoder_attention_mask") is None else None
         inputs = self._with_masks(inputs, source, target) if is_seq2seq else self._nest(inputs, source.nested_layout)
@@ -148,7 +130,7 @@ class OuterForward(ModelForward):
 
     def _with_masks(self, inputs: Inputs, source: Any, target: Any) -> Inputs:
         if tokens_of(inputs) is None and inputs.get("encoder_outputs") is None:  # audio features, all of one length
-            inputs = inputs | {self.module.main_input_name: _padded("", source, 0)}
+            inputs = inputs | {self.module.main_input_name: as_collated("", source, 0)}
         elif isinstance(source, NestedTensor):
             inputs = with_mask(inputs, source)
         if isinstance(target, NestedTensor):
@@ -169,77 +151,6 @@ class OuterForward(ModelForward):
         outputs = type(twin).forward(twin, **inputs)
         self.module.config.problem_type = config.problem_type  # the first loss sets it
         return outputs
-
-    def _repadded(self, inputs: Inputs, way: Route) -> Any:
-        """Padded on the way in, and nested again on the way out. The stacks still drop the padding."""
-        model, source, target = self.module, self._source(inputs), self._target(inputs)
-        kept = TOKEN_LABELS if way == "merged" and has_token_labels(model) else ()
-        if way == "merged":
-            inputs = nest(inputs, target.nested_layout, kept)
-        stacks_images = self.takes("pixel_attention_mask") or self.takes("aspect_ratio_ids")
-        pad = pad_token(model.config)
-        padded = {name: x if name in kept else _padded(name, x, pad, stacks_images) for name, x in inputs.items()}
-        if isinstance(source, NestedTensor) and inputs.get("encoder_outputs") is not None:
-            padded["encoder_outputs"] = (source.to_padded_tensor(0, side="right"),)
-        masked = {"attention_mask": source} | ({"decoder_attention_mask": target} if target is not source else {})
-        for name, tokens in masked.items():
-            if isinstance(tokens, NestedTensor) and not tokens.axis and self.takes(name) and inputs.get(name) is None:
-                padded[name] = _right(tokens.nested_layout).mask(tokens.device).long()
-        samples = source.nested_layout if is_audio(model) else None
-        with deferring_logits(model, padded, self.linear):
-            outputs = calling(clips, samples, calling, route, way, self.stock, **padded)
-
-        def nested(name: str, tensor: Tensor) -> Tensor:
-            guide = source if name.startswith("encoder_") else target
-            if isinstance(tensor, NestedTensor) or not isinstance(guide, NestedTensor) or guide.batch_rank > 1:
-                return tensor
-            layout = _right(guide.nested_layout)
-            if samples is not None:
-                layout = Layout.of(model._get_feat_extract_output_lengths(samples.lengths))
-            per_token = name in ("start_logits", "end_logits") or tensor.dim() > 2
-            is_laid_out = per_token and "attentions" not in name and tensor.shape[:2] == (layout.count, layout.width)
-            return wrap(unpad(tensor, layout), layout) if is_laid_out and "image" not in name else tensor
-
-        outputs = set_fills(map_outputs(outputs, nested))
-        starts = outputs.get("start_logits") if isinstance(outputs, dict) else None
-        if inputs.get("start_positions") is not None and isinstance(starts, NestedTensor):
-            answers = ignore_missing_answers(inputs, starts.nested_layout)  # stock's softmax saw padding
-            outputs["loss"] = ForQuestionAnsweringLoss(
-                starts, outputs["end_logits"], answers["start_positions"], answers["end_positions"]
-            )
-        return outputs
-
-    def _one_by_one(self, inputs: Inputs) -> Any:
-        model, count = self.module, len(self._target(inputs))
-        refuse_sharded(model, self.plan.why_not.get("repadded", "its head must"))
-
-        def example(value: Any, index: int) -> Any:
-            if isinstance(value, NestedTensor):
-                return value[torch.tensor([index])]
-            is_batch = isinstance(value, Tensor) and value.dim() > 0 and len(value) == count
-            return value[index : index + 1] if is_batch else value
-
-        calls = [{name: example(value, index) for name, value in inputs.items()} for index in range(count)]
-        is_sum = inputs.get("num_items_in_batch") is not None and model.can_generate()
-        is_sum = is_sum or (task_of(model).endswith("CTC") and model.config.ctc_loss_reduction == "sum")
-        terms = [self._loss_terms(call) for call in calls]
-
-        def join(name: str, parts: list[Tensor]) -> Tensor:
-            if parts[0].dim():
-                return torch.cat(parts)
-            losses = [part if is_sum else part * n / sum(terms) for part, n in zip(parts, terms) if n]
-            return torch.stack(losses or parts).sum()
-
-        return set_fills(joined([self._repadded(call, "repadded") for call in calls], join))
-
-    def _loss_terms(self, inputs: Inputs) -> int:
-        """How many terms of the batch's mean loss come from this one example."""
-        model, labels = self.module, inputs.get("labels")
-        if (start := inputs.get("start_positions")) is not None:
-            return int(start < self._target(inputs).shape[1])
-        if not isinstance(labels, Tensor) or labels.is_floating_point() or is_audio(model):
-            return 1
-        return int((labels[:, 1:] if shifts_labels(model) and labels.dim() > 1 else labels).ne(IGNORE).sum())
 
     # Padded batches.
 
@@ -304,18 +215,3 @@ class OuterForward(ModelForward):
             or unknown_tensor(inputs, _SEQ2SEQ)
             or foreign_code(model)
         )
-
-
-def _right(layout: Layout) -> Layout:
-    return layout if layout.starts is None else layout.padded_to(layout.extent, "right")
-
-
-def _padded(name: str, value: Any, pad: int, stacks_images: bool = False) -> Any:
-    """An argument as a stock collator makes it."""
-    if not isinstance(value, NestedTensor):
-        return value
-    # An example has any number of images, or of their patches, which most models take end to end.
-    is_list = value.dim() in (3, 5) if name.startswith("pixel_values") else value.dim() == 3
-    if is_list and not stacks_images and (name.startswith(("pixel_values", "image_")) or name.endswith("grid_thw")):
-        return torch.cat(value.leaves())
-    return value.to_padded_tensor(IGNORE if "label" in name else pad if name.endswith("input_ids") else 0, side="right")

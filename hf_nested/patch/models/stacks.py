@@ -5,16 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ...compat import cache_of
-from ...generation import is_sharded, scales_rope_by_length
 from ...tensor import Layout, NestedTensor
 from ...tensor.nested import wrap
 from ...tensor.padding import unpad
-from ..batches.groups import Group, Groups, by_length, singles
 from ..batches.inputs import (
     PER_TOKEN_OUTPUTS,
     TOKEN_INPUTS,
@@ -23,11 +20,9 @@ from ..batches.inputs import (
     map_outputs,
     nest,
     nest_rows,
-    pad_token,
     repad,
     restarts,
     tokens_of,
-    with_mask,
 )
 from ..batches.padded import (
     SOURCE_INPUTS,
@@ -42,35 +37,25 @@ from ..batches.padded import (
     unknown_tensor,
     why_padding_stays,
 )
-from ..batches.pieces import as_dense, in_groups, in_pieces, piece_bounds, piece_tokens
+from ..batches.pieces import as_dense
 from ..interop.adoption import adopt
 from ..interop.compiling import compiler, for_this_call
 from ..interop.libraries import Owner
-from ..interop.parallel import refuse_sharded, splits_sequences
+from ..interop.parallel import splits_sequences
 from ..masking import interface
 from ..masking.documents import FOR_VARLEN_KERNELS, splitting
 from ..masking.masks import carrier_of, origins
-from ..modules.linears import is_worth_skipping, prepare_recomputation, skipping_padding
-from ..override import parameter_names
-from ..reuse.sharing import dense_layout, with_shared_prefixes
+from ..reuse.sharing import dense_layout
 from ..route import calling, route
-from ..support import foreign_code, has_adapters_by_row
-from .forwards import STOCK_CACHE, ModelForward, refuse_stray_nested
+from ..support import foreign_code
+from .forwards import STOCK_CACHE, refuse_stray_nested
+from .running import StackRunner, with_nested_source
 
 
-class StackForward(ModelForward):
-    """Its masks become carriers and its layers pack the nested hidden states, or it runs stock on padded groups."""
+class StackForward(StackRunner):
+    """Chooses each batch's route."""
 
-    mixers: tuple[str, ...] = ()  # their classes
-    slides_by_cache = False
-    is_open = False  # whether nested tensors go through some of its layers
-
-    has_compiled_layers = False
     owner: Owner | None = None
-
-    is_packed = property(lambda self: self.plan.mode == "packed")
-    takes_carriers = property(lambda self: self.is_packed and not self.plan.by_sequence)
-    takes_nested_cache = property(lambda self: self.takes_carriers and not (self.mixers or self.slides_by_cache))  # type: ignore[assignment]
 
     def routed(self, inputs: Inputs) -> Any:
         self.has_compiled_layers = self.is_packed and adopt(self.module)
@@ -133,23 +118,10 @@ class StackForward(ModelForward):
 
     def _as_if_alone(self, inputs: Inputs, layout: Layout) -> Any:
         model, mask, plan = self.module, inputs.get("attention_mask"), self.current_plan()
-        if "use_cache" in parameter_names(type(model)):
+        if self.takes("use_cache"):
             inputs["use_cache"] = False
-        reason = (
-            self.why_stock(inputs)
-            or (
-                "a mixer cannot tell one token from the batch"
-                if self.mixers and plan.crosses and layout.width == 1
-                else None
-            )
-            or (None if not isinstance(mask, Tensor) or mask.all() else "the mask has holes")
-            or (
-                "its position_ids mark packed documents"
-                if mask is None and restarts(inputs.get("position_ids"))
-                else None
-            )
-        )
-        sources = None if reason else _with_nested_source(inputs)
+        reason = self._why_apart(inputs, layout)
+        sources = None if reason else with_nested_source(inputs)
         if sources is None or plan.mode == "alone":
             if reason or sources is None:
                 self.note("runs a nested batch one sequence at a time", reason or "the source's mask has holes")
@@ -164,6 +136,15 @@ class StackForward(ModelForward):
             self.note("runs a nested batch one sequence at a time", reason)
             return self._alone(inputs, layout)
         return self._run(sources, layout)
+
+    def _why_apart(self, inputs: Inputs, layout: Layout) -> str | None:
+        if reason := self.why_stock(inputs):
+            return reason
+        if self.mixers and self.plan.crosses and layout.width == 1:
+            return "a mixer cannot tell one token from the batch"
+        if (mask := inputs.get("attention_mask")) is None:
+            return "its position_ids mark packed documents" if restarts(inputs.get("position_ids")) else None
+        return "the mask has holes" if isinstance(mask, Tensor) and not mask.all() else None
 
     def padded(self, inputs: Inputs) -> Any:
         if (way := route.get()) in ("merged", "repadded"):
@@ -180,7 +161,7 @@ class StackForward(ModelForward):
         reason = reason or foreign_code(self.module)
         if not reason and prepared and not self.takes_carriers:
             reason = "its masks come prepared"
-        if not reason and (sources := _with_nested_source(nest(plain, layout, TOKEN_INPUTS))) is not None:
+        if not reason and (sources := with_nested_source(nest(plain, layout, TOKEN_INPUTS))) is not None:
             return repad(self._run(_with_carriers(sources, prepared, layout), layout), layout)
         self.note("keeps the padding of a batch", reason or "the source's mask has holes")
         return self.as_it_is(inputs)
@@ -244,124 +225,6 @@ class StackForward(ModelForward):
         if tracks_hidden_states(inputs, self.module.config):
             return "gradients may be taken with respect to its hidden states"
         return why_padding_stays(self.current_plan(), layout, self._may_cache(inputs)) or self.why_stock(inputs)
-
-    @property
-    def shares(self) -> bool:
-        """Whether equal prefixes can be computed once."""
-        return self.is_packed and self.plan.causal and not (self.is_open or self.plan.crosses)
-
-    def _may_cache(self, inputs: Inputs) -> bool:
-        model = self.module
-        if "use_cache" in parameter_names(type(model)) and not is_set("use_cache", inputs, model.config):
-            return cache_of(inputs) is not None
-        return self.plan.caches
-
-    def _run(self, inputs: Inputs, layout: Layout) -> Any:
-        """The strongest mode, on inputs that are nested in `layout`."""
-        self.tally.tokens += layout.total
-        if not self.is_packed:
-            return self._grouped(with_mask(inputs, tokens_of(inputs)), layout)
-        self.tally.padding += layout.count * layout.width - layout.total
-        if (outputs := self._shared(inputs, layout)) is not None:
-            return outputs
-        if (own := for_this_call(layout)) is not layout:
-            inputs, layout = nest(inputs, own, TOKEN_INPUTS), own
-        model, tokens = self.module, tokens_of(inputs)
-        inputs = with_mask(inputs, tokens)
-        if self.plan.by_sequence:  # each sequence takes its part of the stock masks
-            inputs["attention_mask"] = layout.mask(tokens.device).long()
-        if (source := inputs.get("encoder_hidden_states")) is not None and self.takes("encoder_attention_mask"):
-            inputs = with_mask(inputs, source, "encoder_attention_mask")
-        if inputs.get("token_type_ids") is None and hasattr(getattr(model, "embeddings", None), "token_type_ids"):
-            # Stock would expand its zeros to batch x length, and embed them all.
-            inputs["token_type_ids"] = wrap(torch.zeros(layout.total, dtype=torch.long, device=tokens.device), layout)
-        bounds = self._pieces(inputs, layout)
-        outputs = in_pieces(self.stock, inputs, layout, bounds) if len(bounds) > 2 else self.stock(**inputs)
-        return nest_rows(outputs, layout, "hidden_states")
-
-    def _shared(self, inputs: Inputs, layout: Layout) -> Any:
-        return with_shared_prefixes(self, inputs, layout) if self.shares and not self._is_compiled() else None
-
-    def _is_compiled(self) -> bool:
-        """Every batch then takes the one route whose layers compile."""
-        return self.has_compiled_layers or compiler.get() is not None
-
-    def _in_cache_sized_pieces(self, inputs: Inputs) -> bool:
-        """Inference on a CPU is faster in pieces, unless the whole batch is needed at once."""
-        return tokens_of(inputs).is_cpu and not torch.is_grad_enabled() and not self._may_cache(inputs)
-
-    def _pieces(self, inputs: Inputs, layout: Layout) -> list[int]:
-        is_plain = layout.count > 1 and layout.is_simple and not self.plan.crosses and self.takes_carriers
-        if is_plain and self._in_cache_sized_pieces(inputs) and not (self._is_compiled() or is_sharded(self.module)):
-            others = (x for x in inputs.values() if not isinstance(x, NestedTensor))
-            if all(x is None or isinstance(x, bool | int | float | str) for x in others):
-                return piece_bounds(layout, self._hidden_size())
-        return [0, layout.count]
-
-    def _grouped(self, inputs: Inputs, layout: Layout) -> Any:
-        model, device, source = self.module, tokens_of(inputs).device, inputs.get("encoder_hidden_states")
-        if source is not None and self.takes("encoder_attention_mask"):
-            inputs = with_mask(inputs, source, "encoder_attention_mask")
-        # Processes that share a model must call its layers equally often.
-        in_step = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if in_step or layout.starts is not None or self._may_cache(inputs) or scales_rope_by_length(model):
-            groups = Groups.whole(layout)
-        else:
-            size = self._hidden_size()
-            most_tokens = piece_tokens(size) if self._in_cache_sized_pieces(inputs) else None
-            groups = by_length(layout, size, device, most_tokens)
-        skips = self.plan.skips_rows and (not torch.is_grad_enabled() or prepare_recomputation(model))
-        self.tally.padding += layout.count * layout.width - layout.total
-
-        def run(group: Group, batch: Inputs) -> Any:
-            own, states = group.layout, batch.get("encoder_hidden_states")
-            if skips and is_worth_skipping(own) and (states is None or states.shape[1] != own.width):
-                return skipping_padding(own, self.stock, **batch)
-            self.tally.padding -= own.count * own.width - own.total
-            return self.stock(**batch)
-
-        return in_groups(run, inputs, layout, groups, pad_token(model.config))
-
-    def _alone(self, inputs: Inputs, layout: Layout) -> Any:
-        if is_sharded(self.module) or has_adapters_by_row(self.module):
-            return self._together(inputs, layout)
-        self.tally.tokens += layout.total
-        self.tally.padding += layout.count * layout.width - layout.total
-        inputs = _with_nested_source(inputs) or inputs
-        groups = singles(layout, tokens_of(inputs).device) if layout.count else Groups([], None)
-        return in_groups(lambda _, batch: calling(route, "stock", self.stock, **batch), inputs, layout, groups, 0)
-
-    def _together(self, inputs: Inputs, layout: Layout) -> Any:
-        """In one call, padded on the right, where that is what each sequence gets alone."""
-        if reason := self.plan.keeps.get(("right", False)):
-            refuse_sharded(self.module, reason)
-        inputs, cache = _with_nested_source(inputs) or inputs, cache_of(inputs)
-        if not self.plan.causal:  # else the padding is never seen, and a mask would hide the documents' boundaries
-            inputs = with_mask(inputs, tokens_of(inputs))
-        if cache is not None and (mask := inputs.get("attention_mask")) is not None:
-            inputs["attention_mask"] = F.pad(mask.to_padded_tensor(0), (cache.get_seq_length(), 0), value=1)
-        if (source := inputs.get("encoder_hidden_states")) is not None and self.takes("encoder_attention_mask"):
-            inputs = with_mask(inputs, source, "encoder_attention_mask")
-        groups, pad = Groups.whole(layout), pad_token(self.module.config)
-        return in_groups(lambda _, batch: calling(route, "stock", self.stock, **batch), inputs, layout, groups, pad)
-
-    def _hidden_size(self) -> int:
-        return getattr(self.module.config, "hidden_size", None) or 768
-
-
-def _with_nested_source(inputs: Inputs) -> Inputs | None:
-    """The call with its `encoder_hidden_states` nested, and without their mask. None if that has holes."""
-    source, mask = (inputs.get(name) for name in SOURCE_INPUTS)
-    if source is None:
-        return inputs
-    if not isinstance(source, NestedTensor):
-        layout = Layout.uniform(*source.shape[:2]) if mask is None else layout_of(mask)
-        if layout is None or (mask is not None and mask.shape != source.shape[:2]):
-            return None
-        source = wrap(source.flatten(0, 1) if layout.is_dense() else unpad(source, layout), layout)
-    elif mask is not None and not (mask if isinstance(mask, NestedTensor) else unpad(mask, source.nested_layout)).all():
-        return None
-    return {name: x for name, x in inputs.items() if name != "encoder_attention_mask"} | {SOURCE_INPUTS[0]: source}
 
 
 def _with_carriers(inputs: Inputs, prepared: Any, layout: Layout) -> Inputs:

@@ -22,16 +22,18 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import PreTrainedModel
 
 from ...kernels.cpu_matmul import Linear
+from ...stock import parameter_names
 from ..apply import apply_around_stacks, apply_to_stack
 from ..batches.padded import task_of
 from ..masking import interface
-from ..override import Override, parameter_names
+from ..override import Override
 from ..plan import SIDES, STACK_MODES, Mode, Plan
 from ..reuse import verdicts
 from ..structure import is_attention, is_audio, is_mixer, own_modules, stacks_of
 from ..support import has_stock_forward
+from .examples import Inconclusive
 from .miniature import miniature, shrunk
-from .trials import Differs, Inconclusive, Trial
+from .trials import Differs, Trial
 from .twins import can_run, is_quantised, twin
 
 T = TypeVar("T")

@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import DynamicCache
 
 from ...attention import varlen_attention
 from ...attention.delegation import DelegatingMask
 from ...attention.prefixes import Prefixes
 from ...compat import CACHE_NAMES, cache_of, with_cache
-from ...generation import scales_rope_by_length, unknown_arguments
+from ...generation import unknown_arguments
+from ...stock import scales_rope_by_length
 from ...tensor import Layout, NestedTensor
 from ...tensor.indices import on, spans
 from ...tensor.layout import CPU
 from ...tensor.nested import wrap
-from ...tensor.padding import pad, unpad
+from ...tensor.padding import unpad
 from ..batches.inputs import Inputs, map_outputs
 from ..batches.padded import is_set, tracks_hidden_states
+from ..modules.filling import SharedFilling
 from ..override import Override
 from ..support import base_of
 from .verdicts import is_refuted, positions_of, why_not, why_rows_differ
@@ -56,7 +58,8 @@ def with_shared_prefixes(override: Override, inputs: Inputs, layout: Layout) -> 
     row |= {"attention_mask": DelegatingMask.of(shared, (1, len(distinct)), device), "use_cache": use_cache}
     if use_cache and cache is None:
         cache = DynamicCache(config=model.config)
-    outputs = override.stock(**with_cache(inputs | row, None if cache is None else _Filling(cache, shared)))
+    filling = None if cache is None else SharedFilling(cache, layout, shared.sources)
+    outputs = override.stock(**with_cache(inputs | row, filling))
     for name in CACHE_NAMES:
         if name in outputs:
             outputs[name] = cache
@@ -149,17 +152,3 @@ def distinct_rows(values: Tensor) -> tuple[Tensor, Tensor] | None:
     if known is None or values.requires_grad or values._version != known[2]:
         return None  # somebody may want the gradient of each repeat
     return known[:2]
-
-
-class _Filling(Cache):
-    """Fills an empty stock cache as the padded batch would."""
-
-    def __init__(self, cache: Cache, shared: _Shared) -> None:
-        super().__init__(layers=cache.layers)  # a model that loops over its layers adds to them
-        self.cache, self.shared = cache, shared
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        sources, layout = self.shared.sources.to(keys.device), self.shared.layout
-        tokens = (states.squeeze(0).transpose(0, 1).index_select(0, sources) for states in (keys, values))
-        self.cache.update(*(pad(rows, layout).flatten(0, -4).transpose(1, 2) for rows in tokens), *args, **kwargs)
-        return keys, values

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...generation import Runner, is_sharded, kind_of_positions, why_no_nested_cache, why_no_token_types
+from ...generation import Runner
+from ...stock import is_sharded
 from ..batches.inputs import Inputs
 from ..masking import interface
 from ..override import Override
+from ..probing.caching import kind_of_positions, why_no_nested_cache, why_no_token_types
 from ..support import foreign_code
 
 _NOISE = ("dropout", "jitter", "noise", "layerdrop")

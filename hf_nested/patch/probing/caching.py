@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ..compat import cache_of, with_cache
-from ..tensor import nested_tensor
-from .cache import NestedCache
-from .forward import Runner, takes
-from .replay import without_kept_casts
+from ...compat import cache_of, with_cache
+from ...generation import NestedCache, Runner
+from ...generation.replay import without_kept_casts
+from ...stock import takes
+from ...tensor import nested_tensor
+from .trials import tolerance_for
 
 _SEQUENCES: tuple[tuple[int, ...], ...] = ((11, 7, 19, 5, 13, 17, 6, 12), (11, 7, 9, 14, 8), (16, 10, 15))
 
@@ -68,10 +69,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
 def _disagreement(runner: Runner, actual: Tensor, expected: Tensor) -> str | None:
     error = _error(actual, expected)
     is_half = min(runner.model.dtype.itemsize, expected.dtype.itemsize) < 4
-    if is_half or torch.is_autocast_enabled(expected.device.type):
-        tolerance = 6e-2
-    else:
-        tolerance = 2e-4 if expected.is_cpu else 5e-3  # a GPU may multiply in TF32
+    tolerance = tolerance_for(expected.device, is_half or torch.is_autocast_enabled(expected.device.type))
     return None if error <= tolerance else f"its results differ by {error:.0e}"
 
 
