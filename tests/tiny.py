@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import types
 
 import torch
 from transformers import AutoConfig, PreTrainedModel
@@ -132,6 +133,12 @@ def assert_close(actual, expected, tolerance=3e-5):
     tensors = expected.values() if isinstance(expected, dict) else [expected]
     scale = max([1.0] + [float(x.detach().nan_to_num().abs().max()) for x in tensors if x.numel()])
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def written_in(module, function):
+    """`function` as if that module had defined it, so that the patch trusts it."""
+    scope = function.__globals__ | {"__name__": module}
+    return types.FunctionType(function.__code__, scope, closure=function.__closure__)
 
 
 class Watch(torch.utils._python_dispatch.TorchDispatchMode):

@@ -31,6 +31,27 @@ workloads:
     batches: 24
     rounds: 3
 
+  - name: RoBERTa training
+    task: train
+    model: FacebookAI/roberta-base
+    data: xquad_en
+    fields: [context]
+    batch_size: 8
+    batches: 2
+    rounds: 3
+    memory: false
+    contenders: &base [padded, sorted, one at a time, nested, "nested, torch's matmul"]
+
+  - name: RoBERTa paragraphs
+    model: FacebookAI/roberta-base
+    data: xquad_en
+    fields: [context]
+    batch_size: 16
+    batches: 2
+    rounds: 3
+    memory: false
+    contenders: *base
+
   - name: MiniLM, no padding
     lengths: [[64, 32]]
     rounds: 41

@@ -70,15 +70,24 @@ def continuous(model: Any, settings: dict[str, Any]) -> Generator:
     return step
 
 
+def compiled(model: Any, settings: dict[str, Any]) -> Generator:
+    """As transformers recommends it: on a static cache, whose shapes do not change."""
+    model = twin(model)
+    model.forward = torch.compile(model.forward)
+    return padded(model, settings, cache_implementation="static")
+
+
 GENERATORS: dict[str, Callable[..., Generator]] = {
     "padded": padded,
     "sorted": padded,
     "static cache": partial(padded, cache_implementation="static"),
     "static cache, sorted": partial(padded, cache_implementation="static"),
+    "static cache, compiled": compiled,
     "generate_batch": continuous,
     "nested": partial(patched, nested, "auto"),
     "nested, torch's matmul": partial(patched, nested, "torch"),
     "nested, unshared": partial(patched, nested, "auto", share_prefixes=False),
     "nested, CUDA graphs": partial(patched, partial(nested, cuda_graphs=True), "auto"),
+    "patched, static cache, compiled": partial(patched, compiled, "auto"),
     "patched, padded input": partial(patched, padded, "auto"),
 }

@@ -12,6 +12,8 @@ import transformers
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from ..tensor.indices import on
+
 # These read each row's scores and nothing else.
 _BLIND_PROCESSORS = {
     getattr(transformers, name)
@@ -72,7 +74,7 @@ class BlindProcessors(LogitsProcessorList):
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
         if not self.finished.any():
             return self.processors(input_ids, scores, **kwargs)
-        rows = torch.from_numpy(np.flatnonzero(~self.finished)).to(scores.device)
+        rows = on(scores.device, np.flatnonzero(~self.finished))
         return scores.index_copy(0, rows, self.processors(input_ids[rows], scores[rows], **kwargs))
 
 

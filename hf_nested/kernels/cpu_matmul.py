@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 Linear = Callable[..., Tensor]
 
@@ -63,9 +64,11 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
         and type(weight) in (Tensor, nn.Parameter)
         and input.is_cpu
         and input.dtype == weight.dtype == torch.float32
+        and input.layout == weight.layout == torch.strided
         and input.shape[-1] == weight.shape[1]
         and not (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
         and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
     )
 
 
@@ -74,7 +77,7 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     if torch.compiler.is_compiling():  # a graph serves any number of rows, so its operation looks at them
         may_route = weight.numel() >= GRAPH_WEIGHT and _is_plain(input, weight) and not torch.compiler.is_exporting()
         return (torch.ops.hf_nested.linear if may_route else F.linear)(input, weight, bias)
-    if not (_repays(input, weight) and _is_plain(input, weight)):
+    if torch._C._is_tracing() or not (_repays(input, weight) and _is_plain(input, weight)):
         return F.linear(input, weight, bias)
     return (_OneDnnLinear.apply if torch.is_grad_enabled() else _onednn_product)(input, weight, bias)
 
@@ -88,6 +91,7 @@ def _repays(input: Tensor, weight: Tensor) -> bool:
 def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (outputs, features), size, product = weight.shape, weight.numel(), torch.ops.mkldnn._linear_pointwise.default
     rows, is_transposed = input.numel() // features, not weight.is_contiguous()
+    bias = bias if bias is None else bias.contiguous()
     if is_transposed and not weight.T.is_contiguous():
         weight, is_transposed = weight.contiguous(), False
     if not input.is_contiguous() and input.dim() == 2 and input.stride(0) == 1:
@@ -99,8 +103,8 @@ def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
         output = _transposed(product(weight, input.reshape(rows, features), None, *_NO_ACTIVATION))
         output = output if bias is None else output.add_(bias)
     else:
-        return product(input, weight, bias, *_NO_ACTIVATION)
-    return _unaliased(output, (*input.shape[:-1], outputs))
+        output = product(input, weight, bias, *_NO_ACTIVATION)
+    return output if output.shape[:-1] == input.shape[:-1] else output.view(*input.shape[:-1], outputs)
 
 
 def _convolved(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -118,10 +122,6 @@ def _transposed(matrix: Tensor) -> Tensor:
     """`matrix.T.contiguous()`. A shuffle of channels is the same, and the one that torch does with vectors."""
     pixel = matrix.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
     return torch.native_channel_shuffle(pixel, matrix.shape[0]).view(matrix.shape[::-1])
-
-
-# Autograd forbids a change in place to a view that a custom function made.
-_unaliased = torch.ops.aten._unsafe_view.default
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
@@ -143,7 +143,7 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         _save(ctx, inputs)
-        return _onednn_product(*inputs)
+        return _onednn_product(*inputs).detach()  # autograd forbids a change in place to a view that is made here
 
     backward = staticmethod(_gradients)  # type: ignore[assignment]
 

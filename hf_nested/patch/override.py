@@ -101,3 +101,7 @@ class Override:
     @property
     def __name__(self) -> str:
         return "forward"
+
+    @property
+    def __code__(self) -> Any:
+        return type(self.module).forward.__code__

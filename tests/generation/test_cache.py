@@ -165,8 +165,7 @@ def test_a_failed_step_leaves_the_cache_as_it_was():
     stock, patched = pair("qwen2")
     cache, rows = NestedCache(), prompts((9, 6))
     step(patched, cache, [row[:-1] for row in rows])
-    hook = patched.model.layers[1].register_forward_hook(lambda *args: 1 / 0)
-    hook.hooks_dict_ref()[hook.id].__module__ = "torch.failing"
+    hook = patched.model.layers[1].register_forward_hook(tiny.written_in("torch.failing", lambda *args: 1 / 0))
     with pytest.raises(ZeroDivisionError):
         step(patched, cache, prompts((300, 2)))
     hook.remove()

@@ -170,8 +170,7 @@ def test_only_real_and_running_tokens_are_computed(beams):
     def count(module, args):
         counts.append(args[0].numel())
 
-    count.__module__ = "torch.counting"  # a hook that is known to work token by token
-    patched.get_input_embeddings().register_forward_pre_hook(count)
+    patched.get_input_embeddings().register_forward_pre_hook(tiny.written_in("torch.counting", count))
     settings = SETTINGS | {"num_beams": beams, "early_stopping": True}
     settings["prefix_allowed_tokens_fn"] = lambda index, ids: ENDS if len(ids) > 8 else list(range(9, tiny.VOCAB))
     sequences = patched.generate(nested_tensor(rows), **settings)

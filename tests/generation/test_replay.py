@@ -70,8 +70,7 @@ def test_replayed_steps_give_the_stock_tokens(model_type, settings, device, monk
     batch = {name: x.to(device) for name, x in padded(prompts()).items()} | settings | {"max_new_tokens": 60}
     cache, passes = NestedCache(cuda_graphs=True), []
     patched.generate(**batch | {"max_new_tokens": 1, "min_new_tokens": 0})
-    patched.lm_head.register_forward_hook(hook := lambda *args: passes.append(None))
-    hook.__module__ = "torch.counting"  # a hook that is known to work token by token
+    patched.lm_head.register_forward_hook(tiny.written_in("torch.counting", lambda *args: passes.append(None)))
     sequences = patched.generate(**batch, **{CACHE: cache})
     assert torch.equal(sequences, stock.generate(**batch))
     assert cache.graphs and len(passes) < min(16, sequences.shape[1] - 12)

@@ -96,6 +96,8 @@ def test_activated_lora_starts_at_each_row_own_token():
     ids = torch.tensor([[5, 9, 6, 7, 8], [5, 6, 9, 7, tiny.PAD], [4, 9, 8, tiny.PAD, tiny.PAD]])
     ours, theirs = (model(input_ids=ids, attention_mask=ids != tiny.PAD).logits[ids != tiny.PAD] for model in models)
     assert_close(ours, theirs)
+    with pytest.raises(ValueError, match="activated LoRA"):
+        models[0](input_ids=nested_tensor([[5, 9, 6, 7], [4, 9, 8]]))
 
 
 @pytest.mark.parametrize(

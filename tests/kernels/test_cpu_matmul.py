@@ -37,7 +37,7 @@ def operands(seed):
     chance = random.Random(seed)
     features, outputs = chance.choices([1, 3, 16, 33], k=2)
     batch = chance.choice([(), (0,), (1,), (4,), (7,), (40,), (1, 3), (2, 9)])
-    bias = [torch.randn(outputs)] if chance.random() < 0.5 else []
+    bias = [laid_out(chance, outputs)] if chance.random() < 0.5 else []
     return [laid_out(chance, *batch, features), laid_out(chance, outputs, features), *bias]
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate.utils import convert_to_fp32
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_nested import NestedTensor
 from tests import tiny
@@ -104,6 +105,17 @@ def test_a_retained_loss_gives_its_gradients_again():
     loss = patched(**tiny.nested(rows)).loss
     (3 * loss).backward(retain_graph=True)
     assert_close(tiny.gradients(patched, loss), tiny.gradients(stock, stock(**tiny.padded(rows)).loss))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "bert"])
+def test_a_gradient_of_the_gradient(model_type):
+    stock, patched = tiny.pair(model_type, "LM")
+    rows, results = tiny.examples(stock), []
+    for model, batch in ((patched, tiny.nested(rows)), (stock, tiny.padded(rows))):
+        with sdpa_kernel(SDPBackend.MATH):
+            grads = torch.autograd.grad(model(**batch).loss, list(model.parameters()), create_graph=True)
+        results.append(tiny.gradients(model, sum(grad.square().sum() for grad in grads)))
+    assert_close(*results, tolerance=2e-4)
 
 
 def test_no_token_predicts_the_next_sequence():

@@ -45,7 +45,7 @@ def test_a_faint_leak_in_a_fresh_model_is_caught(dtype, shrinks, monkeypatch):
     def leaking(self, hidden):
         return forward(self, hidden + 1e-4 * hidden.cumsum(1))
 
-    leaking.__module__ = forward.__module__  # as if a later transformers did this
+    leaking = tiny.written_in(forward.__module__, leaking)  # as if a later transformers did this
     if not shrinks:
         monkeypatch.setattr("hf_nested.patch.probing.miniature.MOST_PARAMETERS", 0)
         monkeypatch.setattr("hf_nested.patch.probing.probe._miniatures", {})
@@ -167,9 +167,9 @@ def test_a_model_with_its_own_code(masks):
     report = patch_report(patched)
     assert "feed-forward" in report.unpadded and ("padded on the left" in report.limits) != masks
     assert_exact(stock, patched)
-    for batch in (NestedCollator()(rows), parity.padded(stock, rows)):
+    for model, batch in ((patched, NestedCollator()(rows)), (patched.model, parity.padded(stock, rows))):
         with torch.no_grad(), tiny.Watch() as watch:
-            patched(**batch)
+            model(**{name: x for name, x in batch.items() if name != "labels"})
         assert max(watch.rows) == sum(parity.LENGTHS)
 
 

@@ -1,6 +1,7 @@
 """Whatever cannot run unpadded exactly runs the stock way."""
 
 import copy
+import functools
 import logging
 
 import pytest
@@ -11,10 +12,11 @@ from transformers import (
     BertModel,
     BertPreTrainedModel,
     DynamicCache,
+    LlamaForCausalLM,
 )
 from transformers.masking_utils import create_causal_mask
 
-from hf_nested import nested_tensor, patch_model
+from hf_nested import nested_tensor, patch_model, patch_report
 from hf_nested.compat import cache_of
 from tests import tiny
 from tests.tiny import assert_close
@@ -39,6 +41,7 @@ CALLS = {
     "query expansion": ("bert", "", "right", lambda b: changed(b, "input_ids", (1, -1), 9)),
     "a hole": ("mistral", "LM", "right", lambda b: changed(b, "attention_mask", (2, 3), 0)),
     "an empty row": ("bert", "", "right", lambda b: changed(b, "attention_mask", 1, 0)),
+    "one type for each row": ("bert", "", "right", lambda b: b | {"token_type_ids": torch.ones(6, 1).long()}),
     "no mask": ("llama", "", "right", lambda b: {"input_ids": b["input_ids"]}),
     "a mask of ones": ("roberta", "", "right", lambda b: changed(b, "attention_mask", ..., 1)),
     "a 4D mask": ("llama", "", "right", lambda b: b | {"attention_mask": torch.ones(6, 1, 12, 12).tril().bool()}),
@@ -116,6 +119,10 @@ def steer(module, args, output):
     return output
 
 
+def smoothed(forward):
+    return functools.wraps(forward)(lambda hidden: forward(hidden.cumsum(1)))
+
+
 class Smooth(nn.Module):
     def forward(self, hidden):
         return hidden + hidden.cumsum(1)
@@ -128,9 +135,10 @@ class Smooth(nn.Module):
         lambda model: model.model.layers[0].mlp.register_forward_hook(steer),
         lambda model: setattr(model.model.layers[0], "mlp", Smooth()),
         lambda model: setattr(model.model.layers[0].mlp, "forward", Smooth().forward),
+        lambda model: setattr(mlp := model.model.layers[0].mlp, "forward", smoothed(mlp.forward)),
         lambda model: model.model.layers.__setitem__(1, tiny.build("llama").layers[1]),
     ],
-    ids=["layer hook", "inner hook", "unknown layer", "own forward", "new layer"],
+    ids=["layer hook", "inner hook", "unknown layer", "own forward", "wrapped forward", "new layer"],
 )
 def test_code_that_the_user_adds_sees_batch_by_length(change):
     stock, patched = tiny.pair("llama", "LM")
@@ -155,21 +163,73 @@ def test_an_attention_function_of_the_users_own():
     assert_close(patched(**tiny.nested(rows))[0][3], stock(rows[3]["input_ids"][None])[0][0])
 
 
-class MeanClassifier(BertPreTrainedModel):
+class MeanForSequenceClassification(BertPreTrainedModel):
     def __init__(self, config):
         super().__init__(config)
         self.bert = BertModel(config)
         self.post_init()
 
-    def forward(self, input_ids, attention_mask=None):
-        return {"mean": self.bert(input_ids, attention_mask)[0].mean(1)}
+    def forward(self, input_ids, attention_mask=None, mean=False):
+        hidden = self.bert(input_ids, attention_mask)[0]
+        return {"mean": hidden.mean(1) if mean else hidden[:, 0]}
 
 
 def test_a_head_of_the_users_own_may_read_padding():
-    stock = MeanClassifier(tiny.build("bert").config).eval()
+    stock = MeanForSequenceClassification(tiny.build("bert").config).eval()
     patched, rows = patch_model(copy.deepcopy(stock)), tiny.examples(tiny.build("bert"))
-    assert_runs_as_stock(stock, patched, tiny.padded(rows))
-    assert_close(patched(**tiny.nested(rows))["mean"][0], stock(rows[0]["input_ids"][None])["mean"][0])
+    assert_runs_as_stock(stock, patched, tiny.padded(rows) | {"mean": True})
+    expected = stock(rows[0]["input_ids"][None], mean=True)["mean"][0]
+    assert_close(patched(**tiny.nested(rows), mean=True)["mean"][0], expected)
+
+
+class HidingForCausalLM(LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, hidden_token=None):
+        if hidden_token is not None:
+            attention_mask = attention_mask * (input_ids != hidden_token)
+        return super().forward(input_ids, attention_mask)
+
+
+def test_a_language_model_of_the_users_own_may_change_the_mask():
+    stock = tiny.build("llama", "LM")
+    stock.__class__ = HidingForCausalLM
+    patched, batch = patch_model(copy.deepcopy(stock)), tiny.padded(tiny.examples(stock))
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    for token in (None, int(ids[2, 3])):
+        assert_close(*(model(ids, mask, token).logits[mask.bool()] for model in (patched, stock)))
+    assert patch_report(patched).padding_avoided
+
+
+def test_a_loss_function_of_the_users_own_may_count_padding():
+    stock, patched = tiny.pair("llama", "LM")
+    stock.loss_function = patched.loss_function = lambda logits, **kwargs: logits.logsumexp(-1).mean()
+    assert_runs_as_stock(stock, patched, tiny.padded(tiny.examples(stock)))
+
+
+def test_a_class_whose_forward_is_replaced_later(monkeypatch):
+    stock, patched = tiny.pair("llama", "LM")
+    batch, kind = tiny.padded(tiny.examples(stock)), type(stock.model.layers[0].mlp)
+    patched(**batch)
+    monkeypatch.setattr(kind, "forward", functools.wraps(kind.forward)(lambda self, hidden: hidden.cumsum(1)))
+    assert_runs_as_stock(stock, patched, batch)
+
+
+def test_torch_func_and_export_get_the_stock_code():
+    stock, patched = tiny.pair("bert", "SequenceClassification")
+    batch = tiny.padded(tiny.examples(stock))
+
+    def gradients(model):
+        loss = lambda weights: torch.func.functional_call(model, weights, kwargs=batch).loss  # noqa: E731
+        return torch.func.grad(loss)(dict(model.named_parameters()))
+
+    assert_close(gradients(patched), gradients(stock))
+    assert_close(torch.export.export(patched, (), batch).module()(**batch).logits, stock(**batch).logits)
+
+
+def test_a_configuration_that_asks_for_attentions_can_be_saved(tmp_path):
+    stock, patched = tiny.pair("bert", attention="eager", output_attentions=True)
+    assert_runs_as_stock(stock, patched, tiny.padded(tiny.examples(stock)))
+    patched.save_pretrained(tmp_path)
+    assert BertModel.from_pretrained(tmp_path).config.output_attentions
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -77,6 +77,9 @@ def padded_layout(inputs: Inputs) -> Layout | None:
         return None
     if mask.shape != (tokens.shape if inputs.get("input_ids") is not None else tokens.shape[:-1]):
         return None
+    others = (x for name in ("token_type_ids", "position_ids") if isinstance(x := inputs.get(name), Tensor))
+    if any(x.shape[-1:] != mask.shape[-1:] for x in others):  # they broadcast along the sequences
+        return None
     return layout_of(mask) if starts_here(inputs) and not (mask := mask.cpu()).all() else None
 
 
@@ -146,6 +149,8 @@ def reads_padding(model: Any, inputs: Inputs, layout: Layout, causal: bool) -> s
             or model.config.summary_type != "cls_index"
             or ~real.gather(1, chosen.reshape(-1, 1).to(real.device)).all()
         )
+    if "_loss_function" in vars(model) and any(inputs.get(name) is not None for name in TOKEN_LABELS):
+        checks["a loss function of the user's own may count the padding"] = True
     for name in TOKEN_LABELS if has_token_labels(model) else ():
         if (labels := inputs.get(name)) is None:
             continue

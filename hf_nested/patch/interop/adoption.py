@@ -13,8 +13,8 @@ from ...tensor import Layout
 from ..masking.masks import Delegate
 from ..modules.layers import PackedForward
 from ..override import Override
+from ..support import comes_from
 from .compiling import compiled_calls
-from .libraries import comes_from
 
 
 class AroundCompiled(PackedForward):

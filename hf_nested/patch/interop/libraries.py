@@ -13,17 +13,9 @@ from torch import Tensor, nn
 from ..batches.inputs import IGNORE, Inputs
 from ..override import Override
 from ..route import calling
+from ..support import comes_from
 
 _scored: ContextVar[tuple[nn.Module, Tensor] | None] = ContextVar("hf_nested_scored", default=None)
-
-
-def comes_from(forward: Any, *packages: str) -> bool:
-    """Whether one of `packages` wrote `forward`, or a function that it wraps. Our overrides hide what they wrap."""
-    while forward is not None and not isinstance(forward, Override):
-        if getattr(forward, "__globals__", {}).get("__name__", "").startswith(packages):
-            return True
-        forward = getattr(forward, "__wrapped__", None)
-    return False
 
 
 class Owner:

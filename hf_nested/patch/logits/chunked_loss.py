@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
 from ...kernels.cpu_matmul import Linear, add_linear
 
@@ -25,11 +27,11 @@ def chunked_cross_entropy(
     linear: Linear,
     finish: Callable[[Tensor], Tensor] | None,
 ) -> Tensor:
-    """The summed loss of `finish(linear(hidden, weight, bias))`, in fp32 at least. A target of -100 adds nothing.
+    """The summed loss of `finish(linear(hidden, weight, bias))`, in fp32 at least.
 
     Args:
         hidden: (rows, features).
-        target: (rows,).
+        target: (rows,). Off the CPU, where dropping rows would wait for the device, those of -100 add nothing.
         dtype: that of the matrix products.
         linear: `F.linear`, or a faster route to it.
         finish: an element-wise function of the logits.
@@ -52,7 +54,7 @@ class _ChunkedLoss(torch.autograd.Function):
         finish: Any,
     ) -> Tensor:
         exact = torch.promote_types(dtype, torch.float32)
-        ctx.dtypes = [None if x is None else x.dtype for x in (hidden, weight, bias)]
+        given, ctx.dtype, ctx.finish = (hidden, weight, bias, target), dtype, finish
         needs = ctx.needs_input_grad
         of_hidden, of_weight = torch.empty_like(hidden, dtype=exact) if needs[0] else None, None
         of_bias = weight.new_zeros(len(weight), dtype=exact) if needs[2] else None
@@ -71,7 +73,7 @@ class _ChunkedLoss(torch.autograd.Function):
             total -= scores.gather(1, classes[rows]).masked_fill_(~counted[rows], 0).sum()
 
             grad = scores.exp_().scatter_add_(1, classes[rows], scores.new_full(classes[rows].shape, -1))
-            if not hidden.is_cpu:  # elsewhere the caller has dropped the rows that do not count
+            if not hidden.is_cpu:
                 grad *= counted[rows]
             if finish is not None:
                 (grad,) = torch.autograd.grad(logits, raw, grad.to(logits.dtype))
@@ -84,13 +86,22 @@ class _ChunkedLoss(torch.autograd.Function):
                 of_weight = linear(grad.T, hidden[rows].T).to(exact)
             if of_bias is not None:
                 of_bias += grad.sum(0, dtype=exact)
-        ctx.save_for_backward(of_hidden, of_weight, of_bias)
+        ctx.save_for_backward(*given, of_hidden, of_weight, of_bias)
         return total
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        saved: Any = ctx.saved_tensors
+        inputs, target, grads = saved[:3], saved[3], saved[4:]
+        if torch.is_grad_enabled():  # the gradients will be differentiated, so they need a graph, and all the logits
+            inputs = [x if x is None else x.view_as(x) for x in inputs]  # a tied weight also lies behind `hidden`
+            logits = F.linear(*(x.to(ctx.dtype) for x in inputs if x is not None))
+            logits = logits if ctx.finish is None else ctx.finish(logits)
+            loss = F.cross_entropy(logits.to(scale.dtype), target, reduction="sum")
+            wanted = [x for x, grad in zip(inputs, grads) if grad is not None]
+            found = iter(torch.autograd.grad(loss, wanted, scale, create_graph=True))
+            return *(grad if grad is None else next(found) for grad in grads), *[None] * 4
         # The weight's gradient is large, so it is scaled in place unless another backward pass may need it.
-        scaled = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
-        grads = (x if x is None else scaled(x, scale).to(dtype) for x, dtype in zip(ctx.saved_tensors, ctx.dtypes))
-        return (*grads, None, None, None, None)
+        is_needed = torch._C._autograd._get_current_graph_task_keep_graph() or is_legacy_batchedtensor(scale)
+        scaled = Tensor.mul if is_needed else Tensor.mul_
+        return *(x if x is None else scaled(x, scale).to(like.dtype) for x, like in zip(grads, inputs)), *[None] * 4

@@ -21,6 +21,7 @@ from ...kernels.cpu_matmul import Linear
 from ...tensor import NestedTensor
 from ...tensor.dispatch import Function
 from ..batches.inputs import IGNORE, TOKEN_LABELS, Inputs
+from ..interop.compiling import compiler
 from ..modules.linears import LinearForward
 from ..reuse.sharing import distinct_rows
 from .chunked_loss import chunked_cross_entropy
@@ -40,8 +41,9 @@ _CASTS = {"float", "double", "half", "bfloat16", "to", "clone", "contiguous"}
 @contextmanager
 def deferring_logits(model: Any, inputs: Inputs, linear: Linear) -> Iterator[None]:
     labels = [inputs[name] for name in TOKEN_LABELS if isinstance(inputs.get(name), NestedTensor)]
-    is_wanted = labels and labels[-1].numel() >= FEWEST_TOKENS and torch.is_grad_enabled()
-    head = model.get_output_embeddings() if is_wanted else None
+    # A compiled wrapper would need another graph for logits of another kind.
+    repays = labels and (labels[-1].numel() >= FEWEST_TOKENS or compiler.get() is not None)
+    head = model.get_output_embeddings() if repays and torch.is_grad_enabled() else None
     # Quantised, adapted, offloaded and sharded heads have more to their `forward` than a matrix product.
     if (
         type(head) is not nn.Linear

@@ -52,7 +52,7 @@ def route(config: Any) -> bool:
     if config._attn_implementation in _STOCK_NAMES:
         return True
     stock = stock_name(config)
-    if not is_known(stock):
+    if not is_known(stock) or config.output_attentions:  # with those, transformers saves only an eager one
         return False
     config._attn_implementation_internal = _register(stock)
     return True

@@ -64,7 +64,8 @@ class ModelForward(Override):
             return outputs
         if self.is_nested(inputs):
             return self._run_nested(inputs)
-        if torch.jit.is_tracing() or route.get() == "stock":  # a recorded graph cannot depend on what a mask holds
+        # Neither a recorded graph nor a transform of `torch.func` can depend on what a mask holds.
+        if route.get() == "stock" or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
             return self.as_it_is(inputs)
         return as_requested(self.padded(self._for_named_outputs(inputs)), inputs, self.module.config)
 

@@ -169,7 +169,7 @@ class OuterForward(ModelForward):
             reason = why_padding_stays(self.current_plan(), layout, False)
             reason = reason or reads_padding(model, inputs, layout, causal)
         reason = reason or foreign_code(model)
-        if reason or self.plan.mode != "nested" or len(self.paths) != 1:
+        if reason or self.plan.mode != "nested" or len(self.paths) != 1 or not has_stock_forward(model):
             # Another head may index the padding with what it is given.
             is_harmless = model.can_generate() or (has_stock_forward(model) and model.base_model is model)
             return self._as_told(reason or (None if is_harmless else unknown_tensor(inputs)), inputs)

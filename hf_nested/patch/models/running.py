@@ -33,7 +33,7 @@ from ..interop.parallel import refuse_sharded
 from ..modules.linears import is_worth_skipping, prepare_recomputation, skipping_padding
 from ..reuse.sharing import with_shared_prefixes
 from ..route import calling, route
-from ..support import has_adapters_by_row
+from ..support import adapters_by_row
 from .forwards import ModelForward
 
 
@@ -125,7 +125,9 @@ class StackRunner(ModelForward):
         return in_groups(run, inputs, layout, groups, pad_token(model.config))
 
     def _alone(self, inputs: Inputs, layout: Layout) -> Any:
-        if is_sharded(self.module) or has_adapters_by_row(self.module):
+        if "alora_offsets" in (by_row := adapters_by_row(self.module)) and not layout.is_dense():
+            raise ValueError("activated LoRA counts from the end of a padded row, so pass it padded batches")
+        if by_row or is_sharded(self.module):
             return self._together(inputs, layout)
         self.tally.tokens += layout.total
         self.tally.padding += layout.count * layout.width - layout.total

@@ -202,14 +202,14 @@ class StackForward(StackRunner):
     def why_stock(self, inputs: Inputs) -> str | None:
         """What in a call, nested or padded, only the stock code can do."""
         config = self.module.config
+        if inputs.get("output_attentions") or config.output_attentions:
+            return "output_attentions is set"
         if not (interface.route(config) if self.takes_carriers else interface.is_known(interface.stock_name(config))):
             return "it has an attention function of its own"
         if splits_sequences():
             return "its sequences are split between processes"
         if (self.mixers or self.plan.by_sequence) and is_deepspeed_zero3_enabled():
             return "ZeRO-3 needs every process to call each module equally often"
-        if is_set("output_attentions", inputs, config):
-            return "output_attentions is set"
         keep = inputs.get("logits_to_keep")
         if (isinstance(keep, Tensor) or keep) and self.takes("logits_to_keep"):
             return "its last layers run on the kept logits only"
@@ -224,6 +224,8 @@ class StackForward(StackRunner):
         """Why a padded batch must stay so."""
         if tracks_hidden_states(inputs, self.module.config):
             return "gradients may be taken with respect to its hidden states"
+        if isinstance(source := inputs.get(SOURCE_INPUTS[0]), Tensor) and len(source) != layout.count:
+            return "its sequences share a source"
         return why_padding_stays(self.current_plan(), layout, self._may_cache(inputs)) or self.why_stock(inputs)
 
 

@@ -48,10 +48,11 @@ class LinearForward(Override):
 
     def forward(self, input: Tensor) -> Tensor:
         layer = self.module
-        if isinstance(layer, nn.Linear):  # FSDP gives it a class of its own
+        if (forward := type(layer).forward) is nn.Linear.forward:  # FSDP and others change a layer's class
             return self.linear(input, layer.weight, layer.bias)
-        is_plain = type(input) is Tensor and type(weight := layer.weight) is nn.Parameter
-        return self.linear(input, weight.T, layer.bias) if is_plain else self.stock(input)
+        if forward is Conv1D.forward and type(input) is Tensor and type(layer.weight) is nn.Parameter:
+            return self.linear(input, layer.weight.T, layer.bias)
+        return self.stock(input)
 
 
 class RowsForward(LinearForward):

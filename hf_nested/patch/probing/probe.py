@@ -24,7 +24,6 @@ from transformers import PreTrainedModel
 from ...kernels.cpu_matmul import Linear
 from ...stock import parameter_names
 from ..apply import apply_around_stacks, apply_to_stack
-from ..batches.padded import task_of
 from ..masking import interface
 from ..override import Override
 from ..plan import SIDES, STACK_MODES, Mode, Plan
@@ -47,7 +46,6 @@ _EXCEPTIONS: tuple[tuple[str, Callable[[Any], bool], Mode, str], ...] = (
     ("chunk_size_feed_forward", bool, "alone", "its feed-forward chunks must divide the length"),
     ("reorder_and_upcast_attn", bool, "grouped", "reorder_and_upcast_attn replaces the attention function"),
 )
-_KNOWN_HEADS = ("LM", "LMHeadModel", "Classification", "QuestionAnswering", "MultipleChoice")
 _miniatures: dict[Any, Any] = {}
 
 
@@ -209,9 +207,7 @@ def around_stacks(model: Any, plans: Plans) -> Plan:
         modes = ("repadded",) if model.config.is_encoder_decoder else ("merged", "repadded")
         why_not = {"nested": "it merges other input into the padded text"}
     # Decoding reads every frame, and a head of the user's own may read anything.
-    keeps_all = "its head may read the padding" * (
-        is_audio(model) or (is_own and not task_of(model).endswith(_KNOWN_HEADS))
-    )
+    keeps_all = "its head may read the padding" * (is_audio(model) or (is_own and not model.can_generate()))
     try:
         if not can_run(model):
             raise Inconclusive("it has not run yet")

@@ -35,8 +35,7 @@ def with_shared_prefixes(override: Override, inputs: Inputs, layout: Layout) -> 
     model: Any = override.module
     if not _may_look(override, inputs) or layout.count < 2 or is_refuted(override):
         return None
-    cache, use_cache = cache_of(inputs), inputs.get("use_cache")
-    use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
+    cache, use_cache = cache_of(inputs), is_set("use_cache", inputs, model.config)
     if model.training and getattr(model, "gradient_checkpointing", False) and (use_cache or cache is not None):
         if not torch.is_grad_enabled():
             return None  # whether the cache is then filled depends on the version of transformers
