@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,18 +15,24 @@ from .measure import median_seconds
 from .workloads import Batch
 
 
-@cache
-def machine(device: str, dtype: torch.dtype) -> tuple[float, float]:
-    """FLOPs a second in a large matrix product, and bytes a second in reading a matrix that no cache holds."""
-    size, linear = 1024 if device == "cpu" else 8192, chosen_linear()
-    square, tall = (torch.ones(rows, size, device=device, dtype=dtype) for rows in (size, 65536))
-    jobs = {"compute": [partial(linear, square, square)], "memory": [partial(linear, square[:1], tall)]}
+class Machine(NamedTuple):
+    rate: float  # FLOPs a second in a large matrix product
+    bandwidth: float  # bytes a second in reading a matrix that no cache holds
+
+
+def machine(device: str, dtype: torch.dtype) -> Machine:
+    """Its best rates now: a shared machine's change from minute to minute."""
+    size, linear = 768 if device == "cpu" else 8192, chosen_linear()
+    square, rows, tall = (torch.ones(count, size, device=device, dtype=dtype) for count in (size, 2 * size, 65536))
+    jobs = [partial(linear, rows, square), partial(linear, square[:1], tall)]
     with torch.no_grad():
-        seconds = {name: median_seconds({name: job}, 9, device)[name] for name, job in jobs.items()}
-    return 2 * size**3 / seconds["compute"], tall.nbytes / seconds["memory"]
+        compute, memory = (min(median_seconds({"": [job]}, 5, device)[""] for _ in range(5)) for job in jobs)
+    return Machine(4 * size**3 / compute, tall.nbytes / memory)
 
 
-def floor_seconds(model: Any, task: str, batches: Iterable[Batch], new_tokens: list[int] | None = None) -> float | None:
+def floor_seconds(
+    best: Machine, model: Any, task: str, batches: Iterable[Batch], new_tokens: list[int] | None = None
+) -> float | None:
     """Each pass takes the longer of its FLOPs and its weights' bytes. None unless the model is one dense stack.
 
     Args:
@@ -37,7 +43,7 @@ def floor_seconds(model: Any, task: str, batches: Iterable[Batch], new_tokens: l
         return None
     matrices = [x for name, x in model.named_modules() if isinstance(x, nn.Linear | Conv1D) and "pooler" not in name]
     body, out = sum(x.weight.numel() for x in matrices if x is not head), 0 if head is None else head.weight.numel()
-    rate, bandwidth = machine(model.device.type, model.dtype)
+    rate, bandwidth = best
     pair = (1 if model.can_generate() else 2) * config.hidden_size * config.num_hidden_layers
 
     def seconds(tokens: int, pairs: int, projected: int) -> float:

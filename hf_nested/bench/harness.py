@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .contenders import ALTERNATIVES, OURS, Step
-from .floor import floor_seconds
+from .floor import floor_seconds, machine
 from .generators import GENERATORS
 from .measure import median_seconds, with_peak_bytes
 from .results import Result
@@ -43,10 +43,10 @@ def _passes(workload: Workload, model: Any, batches: dict[str, list[Batch]], tic
 
     jobs = {name: [partial(step, batch) for batch in batches[name]] for name, step in steps.items()}
     seconds = median_seconds(jobs, workload.rounds, workload.device, reset=lambda: (model.zero_grad(), tick()))
-    results = []
+    results, best = [], machine(workload.device, model.dtype)
     for name, error in errors.items():
         tokens = sum(len(example["input_ids"]) for batch in batches[name] for example in batch)
-        floor, exact = floor_seconds(model, workload.task, batches[name]), error <= TOLERANCE[workload.dtype]
+        floor, exact = floor_seconds(best, model, workload.task, batches[name]), error <= TOLERANCE[workload.dtype]
         share = floor and floor / seconds[name]
         results.append(Result(workload.name, name, error, exact, tokens / seconds[name], peaks.get(name), share))
     return results
@@ -67,11 +67,12 @@ def _generation(
     peaks = _peaks(workload, steps, batches, tick)
     jobs = {name: [partial(job, name, batch) for batch in batches[name]] for name in steps}
     seconds, results = median_seconds(jobs, workload.rounds, workload.device, reset=tick), []
-    reference = texts[workload.contenders[0]]
+    reference, best = texts[workload.contenders[0]], machine(workload.device, model.dtype)
     for name, own in texts.items():
         error = sum(own[prompt] != text for prompt, text in reference.items()) / len(reference)
         counts = [len(own[tuple(example["input_ids"])]) for batch in batches[name] for example in batch]
-        floor = None if workload.generate.get("num_beams", 1) > 1 else floor_seconds(model, "", batches[name], counts)
+        has_beams = workload.generate.get("num_beams", 1) > 1
+        floor = None if has_beams else floor_seconds(best, model, "", batches[name], counts)
         speed, share = sum(counts) / seconds[name], floor and floor / seconds[name]
         results.append(Result(workload.name, name, error, error <= TIES[workload.dtype], speed, peaks.get(name), share))
     return results

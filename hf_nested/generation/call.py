@@ -18,7 +18,7 @@ from .prompts import Prompts, tokens_of
 from .rules import BlindProcessors, Criteria, Processors, Solo, are_blind
 
 # A CPU copies the stock cache of a few short sequences without padding sooner than it plans a step on a nested one.
-SMALL_ROWS, SMALL_ELEMENTS = 4, 2**18
+SMALL_ROWS, SMALL_ELEMENTS = 4, 2**20
 
 _HOOKS = (
     "_prepare_generated_length",

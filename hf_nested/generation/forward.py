@@ -24,7 +24,7 @@ from .replay import replayed
 from .step import Addition, SourceStep, Step, TargetStep
 
 # Tokens in a chunk of a prefill. On a CPU its activations then stay in the processor's cache.
-CHUNK_TOKENS = {"cpu": 768, "other": 16_384}
+CHUNK_TOKENS = {"cpu": 1536, "other": 16_384}
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
 _SOURCE = ("input_ids", "inputs_embeds", "attention_mask")
 

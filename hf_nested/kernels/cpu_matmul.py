@@ -100,7 +100,7 @@ def _onednn_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     if rows >= CONVOLVED_ROWS and UNPACKED_WEIGHT * is_transposed <= size <= CONVOLVED_WEIGHT:
         output = _convolved(input.reshape(rows, features), weight, bias)
     elif rows in SWAPPED_ROWS and size >= LARGE_WEIGHT and not is_transposed:
-        output = _transposed(product(weight, input.reshape(rows, features), None, *_NO_ACTIVATION))
+        output = _transposed(product(weight, input.contiguous().view(rows, features), None, *_NO_ACTIVATION))
         output = output if bias is None else output.add_(bias)
     else:
         output = product(input, weight, bias, *_NO_ACTIVATION)

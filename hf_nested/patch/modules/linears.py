@@ -47,11 +47,12 @@ class LinearForward(Override):
         return type(module) in (nn.Linear, Conv1D) and "forward" not in module.__dict__
 
     def forward(self, input: Tensor) -> Tensor:
-        layer = self.module
-        if (forward := type(layer).forward) is nn.Linear.forward:  # FSDP and others change a layer's class
-            return self.linear(input, layer.weight, layer.bias)
-        if forward is Conv1D.forward and type(input) is Tensor and type(layer.weight) is nn.Parameter:
-            return self.linear(input, layer.weight.T, layer.bias)
+        forward, given = type(self.module).forward, self.module._parameters  # FSDP and others change a layer's class
+        if "weight" in given and "bias" in given:  # unlike where pruning computes them
+            if forward is nn.Linear.forward:
+                return self.linear(input, given["weight"], given["bias"])
+            if forward is Conv1D.forward and type(input) is Tensor and type(given["weight"]) is nn.Parameter:
+                return self.linear(input, given["weight"].T, given["bias"])
         return self.stock(input)
 
 
