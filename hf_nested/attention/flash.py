@@ -36,12 +36,13 @@ def _fits_grid(call: Call) -> bool:
 
 
 def _fits_flash(call: Call) -> bool:
-    size, architecture = call.query.shape[-1], capability(call.query.device)
+    if (architecture := capability(call.query.device)) < 80:
+        return False
+    size = call.query.shape[-1]
     # The backward pass of some large heads needs more shared memory than consumer cards have.
     needs_more_memory = size > 192 and (size <= 224 or call.dropout > 0) and call.needs_gradient()
     return (
-        architecture >= 80
-        and call.query.dtype in (torch.float16, torch.bfloat16)
+        call.query.dtype in (torch.float16, torch.bfloat16)
         and call.value.shape[-1] <= size <= 256
         and (architecture in (80, 90) or not needs_more_memory)
         and call.dropout < 1

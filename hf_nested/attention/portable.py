@@ -29,11 +29,11 @@ class Portable:
             tiles = [tile for block in blocks for tile in block.tiles]
             biases = dict(zip(tiles, _Windows.apply(call.bias[None], [(..., t.rows, t.columns) for t in tiles])))
         if planned.queries is not None and planned.keys is not None:
-            parts = zip(blocks, planned.queries.split(query), planned.keys.split(key), planned.keys.split(value))
-            return planned.queries.merge([_attend(call, biases, *part) for part in parts])
+            query, key, value = planned.queries.gather(query), planned.keys.gather(key), planned.keys.gather(value)
         queries, keys = [(b.count, b.queries) for b in blocks], [(b.count, b.keys) for b in blocks]
-        parts = zip(blocks, as_blocks(query, queries), as_blocks(key, keys), as_blocks(value, keys))
-        return _join([_attend(call, biases, *part).flatten(0, 1) for part in parts], 0)
+        parts = zip(blocks, _by_heads(query, queries), _by_heads(key, keys), _by_heads(value, keys))
+        output = _join([_attend(call, biases, *part).flatten(0, 1) for part in parts], 0)
+        return output if planned.queries is None else planned.queries.scatter(output)
 
 
 class _Windows(torch.autograd.Function):
@@ -52,13 +52,23 @@ class _Windows(torch.autograd.Function):
         return total, None
 
 
+def _by_heads(rows: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+    """Views of (tokens, heads, size) as blocks of (sequences, heads, length, size)."""
+    if rows.requires_grad:  # the gradient of each strided view would be as large as all the rows
+        return [block.transpose(1, 2) for block in as_blocks(rows, shapes)]
+    (_, heads, size), (token, head, feature), start, views = rows.shape, rows.stride(), rows.storage_offset(), []
+    for count, length in shapes:
+        views.append(rows.as_strided((count, heads, length, size), (length * token, head, token, feature), start))
+        start += count * length * token
+    return views
+
+
 def _join(parts: Sequence[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(tuple(parts), dim)
 
 
 def _attend(call: Call, biases: dict[Tile, Tensor], block: Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Dense attention on (sequences, length, heads, size)."""
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    """From (sequences, heads, length, size) to (sequences, length, heads, size)."""
     outputs = []
     tiled: Sequence[Tensor] = [query]
     if block.blind or len(block.tiles) > 1:

@@ -43,14 +43,13 @@ class Buckets:
         firsts[members] = sizes.cumsum() - sizes
         return cls(shapes, on(device, sources), on(device, spans(firsts, lengths)))
 
-    def split(self, rows: Tensor) -> list[Tensor]:
-        """(total, ...) to one (members, width, ...) tensor for each block."""
-        return as_blocks(rows.index_select(0, self.sources), self.shapes)
+    def gather(self, rows: Tensor) -> Tensor:
+        """The rows of the blocks, end to end."""
+        return rows.index_select(0, self.sources)
 
-    def merge(self, blocks: Sequence[Tensor]) -> Tensor:
-        """The inverse of `split`."""
-        flat = [block.flatten(0, 1) for block in blocks]
-        return (flat[0] if len(flat) == 1 else torch.cat(flat)).index_select(0, self.places)
+    def scatter(self, rows: Tensor) -> Tensor:
+        """The inverse of `gather`."""
+        return rows.index_select(0, self.places)
 
 
 def as_blocks(rows: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..buckets import Buckets
+from ..buckets import Buckets, as_blocks
 from ..layout import CPU, Layout, per_layout
 from ..padding import pad, unpad
 
@@ -148,7 +148,8 @@ def scan(func: Any, rows: Tensor, layout: Layout, **kwargs: Any) -> Tensor:
     if not layout.total:
         return func(rows, 0, **kwargs)
     buckets = _by_octave(layout, rows.device)
-    return buckets.merge([func(block, 1, **kwargs) for block in buckets.split(rows)])
+    blocks = as_blocks(buckets.gather(rows), buckets.shapes)
+    return buckets.scatter(torch.cat([func(block, 1, **kwargs).flatten(0, 1) for block in blocks]))
 
 
 @per_layout
