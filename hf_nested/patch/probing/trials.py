@@ -18,6 +18,10 @@ from ..modules.linears import is_linear
 from ..route import calling, route
 from .examples import Examples, Inconclusive
 
+# The tolerance, at least, of a trial that only confirms a miniature's verdict. Trained weights magnify rounding: on
+# random sources, Flan-T5's decoder by a thousand times.
+CONFIRMING = 3e-3
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -60,7 +64,7 @@ class Trial(Examples):
     def __init__(self, stock: Any, thorough: bool) -> None:
         super().__init__(stock)
         self.thorough, self.is_half = thorough, any(x.dtype.itemsize < 4 for x in stock.parameters())
-        self.tolerance = tolerance_for(self.device, self.is_half)
+        self.tolerance = max(tolerance_for(self.device, self.is_half), 0 if thorough else CONFIRMING)
 
     # The stock results.
 
