@@ -7,13 +7,14 @@ from torch import Tensor
 
 from ..tensor import Layout
 from .call import FULL, Backend, Band, Call
+from .cpu_flash import CpuFlash
 from .dense import bias_dtype
 from .flash import InstalledFlashAttn, TorchEfficient, TorchFlash
 from .portable import Portable
 from .regroup import regroup
 
 # Fastest first. The last accepts everything.
-BACKENDS: tuple[Backend, ...] = (InstalledFlashAttn(), TorchFlash(), TorchEfficient(), Portable())
+BACKENDS: tuple[Backend, ...] = (InstalledFlashAttn(), TorchFlash(), TorchEfficient(), CpuFlash(), Portable())
 
 
 def varlen_attention(

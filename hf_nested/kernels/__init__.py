@@ -1,4 +1,4 @@
-"""Triton kernels, and faster routes through torch's own on a CPU. Importing them needs neither Triton nor a GPU."""
+"""Triton and Numba kernels, and faster routes through torch's own. Importing this needs neither library, nor a GPU."""
 
 from . import decode
 from .padding import pad, supports, unpad

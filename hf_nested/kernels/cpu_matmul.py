@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+
+from .eager import is_transformed
 
 Linear = Callable[..., Tensor]
 
@@ -66,9 +67,7 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
         and input.dtype == weight.dtype == torch.float32
         and input.layout == weight.layout == torch.strided
         and input.shape[-1] == weight.shape[1]
-        and not (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing())
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
+        and not (torch.is_autocast_enabled("cpu") or is_transformed())
     )
 
 
