@@ -20,6 +20,7 @@ from transformers import AttentionInterface, DataCollatorWithFlattening
 
 from .. import NestedCollator, NestedTensor, patch_model
 from ..attention import CAUSAL, FULL, varlen_attention
+from ..kernels import cpu
 from ..kernels.cpu_matmul import SETTING
 from ..tensor import Layout
 from .workloads import Batch
@@ -165,9 +166,14 @@ def patched(contender: Callable[..., Any], route: str, model: Any, *args: Any, *
         return contender(patch_model(twin(model), **options), *args)
 
 
+def without_numba(contender: Callable[..., Any], *args: Any) -> Any:
+    return mock.patch.object(cpu, "compiled_kernels", lambda: None)(contender(*args))
+
+
 OURS: dict[str, Callable[..., Step]] = {
     "nested": partial(patched, nested, "auto"),
     "nested, torch's matmul": partial(patched, nested, "torch"),
+    "nested, without Numba": partial(without_numba, partial(patched, nested, "auto")),
     "nested, unshared": partial(patched, nested, "auto", share_prefixes=False),
     "nested, compiled": partial(patched, partial(compiled, nested), "auto"),
     "patched, padded input": partial(patched, padded, "auto"),

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .eager import is_transformed
+from .cpu import is_transformed, kernels_for
 
 Linear = Callable[..., Tensor]
 
@@ -32,6 +32,10 @@ SWAPPED_ROWS = range(8, 65)
 CONVOLVED_ROWS, CONVOLVED_WEIGHT = 700, 4_000_000
 # A transposed weight needs no repacking, and is read fast where it lies as long as it is smaller than this.
 UNPACKED_WEIGHT = 1_500_000
+# Our own kernel wins on the fewest rows, and on some more as long as the input stays near the first cache.
+OWN_ROWS, OWN_CACHED_ROWS, OWN_CACHED_INPUT = 6, 32, 25_000
+# Multiply-adds below which `F.linear` starts sooner than it.
+OWN_SMALLEST = 200_000
 # The blocked route: output features in a block, and the most rows and the smallest weight at which it wins.
 BLOCK, BLOCKED_ROWS, BLOCKED_WEIGHT = 32, 192, 100_000
 
@@ -71,12 +75,25 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
     )
 
 
+def _on_few_rows(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """The product from our own kernel, where that is there and faster."""
+    size, (outputs, features) = input.numel(), weight.shape
+    if size * outputs < OWN_SMALLEST or size > features * (OWN_CACHED_ROWS if size <= OWN_CACHED_INPUT else OWN_ROWS):
+        return None
+    kernels = kernels_for(input, weight, bias)
+    return kernels.linear.launch(input, weight, bias) if kernels and kernels.linear.fits(input, weight, bias) else None
+
+
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Through the oneDNN inside torch, which uses AVX-512 wherever there is one."""
     if torch.compiler.is_compiling():  # a graph serves any number of rows, so its operation looks at them
         may_route = weight.numel() >= GRAPH_WEIGHT and _is_plain(input, weight) and not torch.compiler.is_exporting()
         return (torch.ops.hf_nested.linear if may_route else F.linear)(input, weight, bias)
-    if torch._C._is_tracing() or not (_repays(input, weight) and _is_plain(input, weight)):
+    if torch._C._is_tracing():
+        return F.linear(input, weight, bias)
+    if (output := _on_few_rows(input, weight, bias)) is not None:
+        return output
+    if not (_repays(input, weight) and _is_plain(input, weight)):
         return F.linear(input, weight, bias)
     return (_OneDnnLinear.apply if torch.is_grad_enabled() else _onednn_product)(input, weight, bias)
 
@@ -149,6 +166,8 @@ class _OneDnnLinear(torch.autograd.Function):
 
 @torch.library.custom_op("hf_nested::linear", mutates_args=())
 def _graph_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if (output := _on_few_rows(input, weight, bias)) is not None:
+        return output
     return (_onednn_product if _repays(input, weight) else F.linear)(input, weight, bias).contiguous()
 
 
@@ -160,6 +179,8 @@ def blocked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     """Few rows as a batch of products, one for each block of the weight, so that each thread streams its own part."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not _is_plain(input, weight):
         return F.linear(input, weight, bias)
+    if (output := _on_few_rows(input, weight, bias)) is not None:
+        return output
     outputs, features = weight.shape
     if outputs * features < BLOCKED_WEIGHT or not 0 < input.numel() <= BLOCKED_ROWS * features or outputs < BLOCK:
         return F.linear(input, weight, bias)

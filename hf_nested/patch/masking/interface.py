@@ -17,11 +17,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ...attention import CAUSAL, FULL, varlen_attention
 from ...attention.delegation import DelegatingMask
-from ...tensor import NestedTensor
+from ...kernels.cpu import kernels_for
+from ...tensor import Layout, NestedTensor
 from ...tensor.nested import wrap
 from .documents import FOR_VARLEN_KERNELS, carrier_of_documents
 from .masks import Carrier, Delegate, TracedCarrier, band_of, carrier_of, own_kernel, remember_origin
+
+# Shorter sequences without padding gain less from our CPU kernel than it costs to describe them to it.
+DENSE_SHORTEST = 48
 
 _PREFIX = "hf_nested:"
 _STOCK_NAMES: dict[str, str] = {}
@@ -98,6 +103,9 @@ def _attention(
         # From (1 or sequences, heads, tokens, size). Indexing would cost a zero-filled copy in the backward pass.
         states = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
     else:
+        is_plain = stock == "sdpa" and attention_mask is None and not torch.compiler.is_compiling()
+        if is_plain and (output := _without_padding(module, query, key, value, kwargs)) is not None:
+            return output, None
         return _stock_attention(stock, module, query, key, value, attention_mask, **kwargs)
     if query.dtype != value.dtype:  # fp32 norms in a half-precision model, as PEFT leaves them
         states = [tensor.to(value.dtype) for tensor in states]
@@ -122,6 +130,21 @@ def _attention(
         **{"stock": stock} if isinstance(attention_mask, TracedCarrier) else {"preferred": own_kernel(stock)},
     )
     return wrap(output, query.nested_layout) if is_nested else output.unflatten(0, (len(query), query.shape[2])), None
+
+
+def _without_padding(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Any) -> Tensor | None:
+    """What "sdpa" computes without a mask, where our CPU kernel does that faster."""
+    count, _, length, _ = query.shape
+    if length < DENSE_SHORTEST or not (count, length) == (key.shape[0], key.shape[2]) == (len(value), value.shape[2]):
+        return None
+    if options.get("dropout") or any(options.get(name) is not None for name in ("position_bias", "softcap")):
+        return None
+    if not count or kernels_for(query, key, value) is None:
+        return None
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    states = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    band, layout = CAUSAL if is_causal else FULL, Layout.uniform(count, length)
+    return varlen_attention(*states, layout, band=band, scale=options.get("scaling")).unflatten(0, (count, length))
 
 
 def _has_own_bias(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""FlashAttention's forward pass on a CPU, in fp32, for all sequences in one call. Importing this file compiles it.
+"""FlashAttention's forward pass on a CPU, in fp32, for all sequences in one call.
 
 A vector holds the scores of one key for a tile of queries. So the softmax never sums across lanes, and keys and values
 are read where they lie. Scores are in base 2.
@@ -6,19 +6,14 @@ are read where they lie. Scores are in base 2.
 
 from __future__ import annotations
 
-import ctypes
-import inspect
 import math
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
-from numba import carray, cfunc, types
-from numba.extending import register_jitable
 from torch import Tensor
 
-from . import vectors
+from .threads import Kernel, inline, integers
 from .vectors import (
     LANES,
     SUMS,
@@ -45,24 +40,15 @@ _ROUNDER = 1.5 * 2**23 + 127
 # Highest power first. Between -0.5 and 0.5, its error is far below fp32's rounding.
 _EXP2 = tuple(np.polyfit(_nodes := np.cos(np.linspace(0, np.pi, 64)) / 2, np.exp2(_nodes), 6).tolist())
 
-_STATES = np.dtype([(name, np.int64) for name in ("address", "token", "head")])  # the strides are in floats
-_NUMBERS = ("query_offsets", "key_offsets", "sequences", "heads", "group", "size", "value_size", "left", "right")
-_JOB = np.dtype(
-    [(name, _STATES) for name in ("query", "key", "value", "output")]
-    + [(name, np.int64) for name in (*_NUMBERS, "threads")]
-    + [("scale", np.float64)]
-)
-
-_inline = register_jitable(error_model="numpy", forceinline=True)
 _for_sums, _for_scores, _for_head = local_vectors(SUMS), local_vectors(KEYS), local_vectors(MAX_HEAD_SIZE)
 
 
-@_inline
+@inline
 def _at(states: Any, token: int, head: int, feature: int) -> Any:
     return floats_at(states.address + 4 * (token * states.token + head * states.head + feature))
 
 
-@_inline
+@inline
 def _exp2(x: Any) -> Any:
     """For x <= 0. Tiny results are zero, because denormal ones are slow to multiply."""
     rounded = x + _ROUNDER
@@ -72,7 +58,7 @@ def _exp2(x: Any) -> Any:
     return where_less(x, -100, 0, result * as_exponent(rounded))
 
 
-@_inline
+@inline
 def _add_product(total: Any, start: int, matrix: Any, strides: Any, shape: Any, floats: Any, stride: int) -> None:
     """Vector `start + row` of `total` gains the vectors in `floats`, weighted by that row of `matrix`."""
     (rows, columns), sums = shape, _for_sums()
@@ -83,12 +69,12 @@ def _add_product(total: Any, start: int, matrix: Any, strides: Any, shape: Any, 
         for column in range(columns):
             vector = load(floats, column * stride)
             for row in range(SUMS):
-                sums[row] = sums[row] + vector * matrix[(first + min(row, last)) * strides[0] + column * strides[1]]
+                sums[row] += vector * matrix[(first + min(row, last)) * strides[0] + column * strides[1]]
         for row in range(SUMS):
             total[start + first + min(row, last)] = sums[row]
 
 
-@_inline
+@inline
 def _transposed_queries(job: Any, head: int, token: int, count: int) -> Any:
     """A vector for each feature. Interleaving a square's halves, once for each bit of its side, transposes it."""
     queries, square, other = _for_head(), _for_scores(), _for_scores()
@@ -105,7 +91,7 @@ def _transposed_queries(job: Any, head: int, token: int, count: int) -> Any:
     return queries
 
 
-@_inline
+@inline
 def _attend_tile(job: Any, head: int, token: int, count: int, position: int, key_token: int, keys: int) -> None:
     """`count` queries from `token` on, the first of which stands at `position` among its sequence's `keys`."""
     queries, key_head = floats_of(_transposed_queries(job, head, token, count)), head // job.group
@@ -128,14 +114,14 @@ def _attend_tile(job: Any, head: int, token: int, count: int, position: int, key
         for key in range(width):
             peak = where_less(peak, scores[key], scores[key], peak)
         factors[0] = _exp2(previous - peak)
-        total = total * factors[0]
+        total *= factors[0]
         for key in range(width):
             scores[key] = _exp2(scores[key] - peak)
-            total = total + scores[key]
+            total += scores[key]
 
         for feature in features:
             for query in range(count):
-                results[feature + query] = results[feature + query] * floats_of(factors)[query]
+                results[feature + query] *= floats_of(factors)[query]
             values = _at(job.value, key_token + first, key_head, feature)
             _add_product(results, feature, floats_of(scores), (1, LANES), (count, width), values, job.value.token)
 
@@ -146,7 +132,7 @@ def _attend_tile(job: Any, head: int, token: int, count: int, position: int, key
             store(output, feature, results[feature + query] * floats_of(factors)[query])
 
 
-@_inline
+@inline
 def _attend_share(job: Any, thread: int) -> None:
     """Threads take the tiles in turn. Neighbouring tiles cost about the same, so the shares do too."""
     query_offsets, key_offsets, turn = offsets_at(job.query_offsets), offsets_at(job.key_offsets), thread
@@ -161,38 +147,31 @@ def _attend_share(job: Any, thread: int) -> None:
         turn -= tiles * job.heads
 
 
-def _compile(other_source: str) -> Any:
-    def work(begin: int, end: int, address: Any) -> None:
-        other_source  # noqa: B018  Numba's cache looks only at this file, and at what this function closes over
-        for thread in range(begin, end):
-            _attend_share(carray(address, 1, _JOB)[0], thread)
-
-    signature = types.void(types.int64, types.int64, types.voidptr)
-    try:
-        return cfunc(signature, error_model="numpy", cache=True)(work)
-    except (RuntimeError, OSError):  # there is nowhere to keep it
-        return cfunc(signature, error_model="numpy")(work)
+_STATES = integers("address token head")  # the strides are in floats
+_attend = Kernel(
+    _attend_share,
+    [(name, _STATES) for name in ("query", "key", "value", "output")]
+    + integers("query_offsets key_offsets sequences heads group size value_size left right")
+    + [("scale", np.float64)],
+)
 
 
-_work = _compile(inspect.getsource(vectors))
-# From torch's stable C interface. Threads of Numba's own would compete with torch's, which spin between operations.
-_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    has_shapes = query.shape[2] == key.shape[2] and key.shape[1] == value.shape[1]
+    return has_shapes and max(key.shape[2], value.shape[2]) <= MAX_HEAD_SIZE
 
 
 def launch(
     query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Tensor], window: tuple[Any, Any], scale: float
 ) -> Tensor:
     """As `varlen_attention`. `offsets` are int64, of queries and keys, and `window` is a band's left and right."""
-    (tokens, heads, size), value_size, threads = query.shape, value.shape[2], torch.get_num_threads()
+    (tokens, heads, size), value_size = query.shape, value.shape[2]
     query, key, value = _readable(query, LANES), _readable(key, 1), _readable(value, LANES)
     output = value.new_empty(tokens, heads, value.shape[2])
-    states = [(tensor.data_ptr(), *tensor.stride()[:2]) for tensor in (query, key, value, output)]
+    states = [number for x in (query, key, value, output) for number in (x.data_ptr(), *x.stride()[:2])]
     sizes = offsets[0].numel() - 1, heads, heads // key.shape[1], size, value_size
     limits = [_UNLIMITED if limit is None else limit for limit in window]
-    job = np.array((*states, *map(Tensor.data_ptr, offsets), *sizes, *limits, threads, scale / math.log(2)), _JOB)
-    if _parallel_for(0, threads, 1, _work.address, job.ctypes.data):
-        raise RuntimeError("torch could not run attention on its threads")
+    _attend(*states, *map(Tensor.data_ptr, offsets), *sizes, *limits, scale / math.log(2))
     return output[..., :value_size].contiguous() if value_size % LANES else output
 
 

@@ -1,0 +1,51 @@
+"""Our own fp32 kernels for inference on a CPU, written for Numba, and whether a call can use them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+
+def is_transformed() -> bool:
+    """Whether torch must see this call as operations that it knows, to trace, batch or differentiate them."""
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def kernels_for(*tensors: Tensor | None) -> Any:
+    """The modules `attention` and `linear`, if they can take these tensors. They read memory, unseen by torch."""
+    if torch.compiler.is_compiling():
+        return None
+    is_recorded = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and not (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.is_cpu
+            and tensor.dtype is torch.float32
+            and tensor.layout is torch.strided
+            and not (is_recorded and tensor.requires_grad)
+        ):
+            return None
+    if is_transformed() or torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu"):
+        return None
+    return compiled_kernels()
+
+
+@functools.cache
+def compiled_kernels() -> SimpleNamespace | None:
+    has_vectors = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not has_vectors or find_spec("numba") is None:
+        return None
+    try:
+        from . import attention, linear
+    except Exception as error:  # Numba may have come with another package, and not fit this numpy
+        warnings.warn(f"Numba is installed but does not work, so torch's kernels are used: {error}", stacklevel=1)
+        return None
+    return SimpleNamespace(attention=attention, linear=linear)
