@@ -80,6 +80,8 @@ def _on_few_rows(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor |
     size, (outputs, features) = input.numel(), weight.shape
     if size * outputs < OWN_SMALLEST or size > features * (OWN_CACHED_ROWS if size <= OWN_CACHED_INPUT else OWN_ROWS):
         return None
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):
+        return None
     kernels = kernels_for(input, weight, bias)
     return kernels.linear.launch(input, weight, bias) if kernels and kernels.linear.fits(input, weight, bias) else None
 

@@ -1,4 +1,4 @@
-"""Our own fp32 kernels for inference on a CPU, written for Numba, and whether a call can use them."""
+"""Our own fp32 kernels for a CPU, written for Numba, and whether a call can use them."""
 
 from __future__ import annotations
 
@@ -23,14 +23,13 @@ def kernels_for(*tensors: Tensor | None) -> Any:
     """The modules `attention` and `linear`, if they can take these tensors. They read memory, unseen by torch."""
     if torch.compiler.is_compiling():
         return None
-    is_recorded = torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and not (
             type(tensor) in (Tensor, nn.Parameter)
             and tensor.is_cpu
             and tensor.dtype is torch.float32
-            and tensor.layout is torch.strided
-            and not (is_recorded and tensor.requires_grad)
+            and torch._C._has_storage(tensor)
+            and tensor.data_ptr()  # which the zeros in some gradients do not have
         ):
             return None
     if is_transformed() or torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu"):
@@ -39,7 +38,7 @@ def kernels_for(*tensors: Tensor | None) -> Any:
 
 
 @functools.cache
-def compiled_kernels() -> SimpleNamespace | None:
+def compiled_kernels() -> Any:
     has_vectors = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if not has_vectors or find_spec("numba") is None:
         return None

@@ -1,159 +1,214 @@
-"""FlashAttention's forward pass on a CPU, in fp32, for all sequences in one call.
+"""FlashAttention on a CPU, for all sequences in one call.
 
 A vector holds the scores of one key for a tile of queries. So the softmax never sums across lanes, and keys and values
-are read where they lie. Scores are in base 2.
+are read where they lie. Scores are in base 2. Tensors are (tokens, heads, size), as `readable` makes them.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
 from .threads import Kernel, inline, integers
+from .tiles import add_product, clear, copy, exp2, transpose
 from .vectors import (
     LANES,
-    SUMS,
-    as_exponent,
     floats_at,
     floats_of,
     full,
-    interleave_high,
-    interleave_low,
     lane_numbers,
     load,
     local_vectors,
     offsets_at,
-    store,
+    sum_of_lanes,
     where_less,
 )
 
 MAX_HEAD_SIZE = 256
 # Keys in a step, whose scores stay in the first cache.
 KEYS = 64
-_UNLIMITED, _LOWEST, _ROUNDS = 2**40, float(np.finfo(np.float32).min), LANES.bit_length() - 1
-# Added to a float, this leaves the nearest integer in the lowest bits, with an exponent's bias.
-_ROUNDER = 1.5 * 2**23 + 127
-# Highest power first. Between -0.5 and 0.5, its error is far below fp32's rounding.
-_EXP2 = tuple(np.polyfit(_nodes := np.cos(np.linspace(0, np.pi, 64)) / 2, np.exp2(_nodes), 6).tolist())
+_UNLIMITED, _LOWEST, _LOG2_E = 2**40, float(np.finfo(np.float32).min), math.log2(math.e)
 
-_for_sums, _for_scores, _for_head = local_vectors(SUMS), local_vectors(KEYS), local_vectors(MAX_HEAD_SIZE)
+_for_queries, _for_scores, _for_head = local_vectors(3), local_vectors(KEYS), local_vectors(MAX_HEAD_SIZE)
 
 
-@inline
-def _at(states: Any, token: int, head: int, feature: int) -> Any:
-    return floats_at(states.address + 4 * (token * states.token + head * states.head + feature))
-
-
-@inline
-def _exp2(x: Any) -> Any:
-    """For x <= 0. Tiny results are zero, because denormal ones are slow to multiply."""
-    rounded = x + _ROUNDER
-    rest, result = x - (rounded - _ROUNDER), full(_EXP2[0])
-    for coefficient in _EXP2[1:]:
-        result = result * rest + coefficient
-    return where_less(x, -100, 0, result * as_exponent(rounded))
+class _Tile(NamedTuple):
+    head: int
+    token: int  # the first query's
+    count: int
+    position: int  # of the first query, among its sequence's keys
+    key_token: int
+    keys: int
 
 
 @inline
-def _add_product(total: Any, start: int, matrix: Any, strides: Any, shape: Any, floats: Any, stride: int) -> None:
-    """Vector `start + row` of `total` gains the vectors in `floats`, weighted by that row of `matrix`."""
-    (rows, columns), sums = shape, _for_sums()
-    for first in range(0, rows, SUMS):
-        last = min(SUMS, rows - first) - 1  # spare sums repeat this row
-        for row in range(SUMS):
-            sums[row] = total[start + first + min(row, last)]
-        for column in range(columns):
-            vector = load(floats, column * stride)
-            for row in range(SUMS):
-                sums[row] += vector * matrix[(first + min(row, last)) * strides[0] + column * strides[1]]
-        for row in range(SUMS):
-            total[start + first + min(row, last)] = sums[row]
+def _tile(job: Any, sequence: int, head: int, first: int) -> _Tile:
+    queries, keys = offsets_at(job.query_offsets), offsets_at(job.key_offsets)
+    token, end, count = queries[sequence] + first, queries[sequence + 1], keys[sequence + 1] - keys[sequence]
+    return _Tile(head, token, min(LANES, end - token), count - (end - token), keys[sequence], count)
 
 
 @inline
-def _transposed_queries(job: Any, head: int, token: int, count: int) -> Any:
-    """A vector for each feature. Interleaving a square's halves, once for each bit of its side, transposes it."""
-    queries, square, other = _for_head(), _for_scores(), _for_scores()
-    for first in range(0, job.size, LANES):
-        for lane in range(LANES):
-            square[lane] = load(_at(job.query, token + min(lane, count - 1), head, first), 0) * job.scale
-        for _ in range(_ROUNDS):
-            for row in range(LANES // 2):
-                pair = square[row], square[row + LANES // 2]
-                other[2 * row], other[2 * row + 1] = interleave_low(*pair), interleave_high(*pair)
-            square, other = other, square
-        for feature in range(LANES):
-            queries[first + feature] = square[feature]
-    return queries
+def _tile_count(job: Any, sequence: int) -> int:
+    offsets = offsets_at(job.query_offsets)
+    return -((offsets[sequence] - offsets[sequence + 1]) // LANES)
 
 
 @inline
-def _attend_tile(job: Any, head: int, token: int, count: int, position: int, key_token: int, keys: int) -> None:
-    """`count` queries from `token` on, the first of which stands at `position` among its sequence's `keys`."""
-    queries, key_head = floats_of(_transposed_queries(job, head, token, count)), head // job.group
-    scores, results, factors = _for_scores(), _for_head(), _for_sums()
-    peak, total, features = full(_LOWEST), full(0), range(0, job.value_size, LANES)
-    for feature in features:  # each query's results for these features start at `feature`
-        for query in range(count):
-            results[feature + query] = full(0)
+def _rows(states: Any, token: int, head: int) -> tuple[Any, int]:
+    """A head's features from `token` on, and the stride between tokens."""
+    return floats_at(states.address + 4 * (token * states.token + head * states.head)), states.token
 
-    end = min(keys, position + count + job.right)
-    for first in range(max(0, position - job.left), end, KEYS):
-        width = min(KEYS, end - first)
-        for key in range(width):
-            ahead = (first + key - position) - lane_numbers()
-            scores[key] = where_less(job.right, ahead, -np.inf, where_less(ahead, -job.left, -np.inf, 0))
-        matrix = _at(job.key, key_token + first, key_head, 0)
-        _add_product(scores, 0, matrix, (job.key.token, 1), (width, job.size), queries, LANES)
 
-        previous = peak
+@inline
+def _reach(job: Any, tile: _Tile) -> tuple[int, int]:
+    """The first key that the tile sees, and the end of them."""
+    return max(0, tile.position - job.left), min(tile.keys, tile.position + tile.count + job.right)
+
+
+@inline
+def _score(job: Any, tile: _Tile, queries: Any, first: int, width: int, scores: Any) -> None:
+    keys = _rows(job.key, tile.key_token + first, tile.head // job.group)
+    for key in range(width):
+        ahead = (first + key - tile.position) - lane_numbers()
+        scores[key] = where_less(job.right, ahead, -np.inf, where_less(ahead, -job.left, -np.inf, 0))
+    add_product((floats_of(scores), LANES), (*keys, 1), (floats_of(queries), LANES), width, job.size, LANES)
+
+
+@inline
+def _attend_tile(job: Any, tile: _Tile) -> None:
+    head, token, count = tile[:3]
+    queries, scores, factors = _for_head(), _for_scores(), _for_queries()
+    # In a tensor, rows lie so far apart that they may evict each other from the cache.
+    output = floats_of(_for_head()), job.value_size
+    transpose(queries, _rows(job.query, token, head), count, job.size, job.scale * _LOG2_E)
+    clear(output, count, job.value_size)
+    peak, total, (start, end) = full(_LOWEST), full(0), _reach(job, tile)
+    for first in range(start, end, KEYS):
+        width, previous = min(KEYS, end - first), peak
+        _score(job, tile, queries, first, width, scores)
         for key in range(width):
             peak = where_less(peak, scores[key], scores[key], peak)
-        factors[0] = _exp2(previous - peak)
+        factors[0] = exp2(previous - peak)
         total *= factors[0]
         for key in range(width):
-            scores[key] = _exp2(scores[key] - peak)
+            scores[key] = exp2(scores[key] - peak)
             total += scores[key]
+        if first > start:
+            copy(output, output, count, job.value_size, floats_of(factors))
+        values = _rows(job.value, tile.key_token + first, head // job.group)
+        add_product(output, (floats_of(scores), 1, LANES), values, count, width, job.value_size)
 
-        for feature in features:
-            for query in range(count):
-                results[feature + query] *= floats_of(factors)[query]
-            values = _at(job.value, key_token + first, key_head, feature)
-            _add_product(results, feature, floats_of(scores), (1, LANES), (count, width), values, job.value.token)
-
-    factors[0] = where_less(0, total, 1 / total, 0)
+    factors[0], factors[1] = where_less(0, total, 1 / total, 0), peak
+    copy(_rows(job.output, token, head), output, count, job.value_size, floats_of(factors))
+    softmax, stride = _rows(job.softmax, token, head)
     for query in range(count):
-        output = _at(job.output, token + query, head, 0)
-        for feature in features:
-            store(output, feature, results[feature + query] * floats_of(factors)[query])
+        softmax[query * stride], softmax[query * stride + 1] = (
+            floats_of(factors)[query],
+            floats_of(factors)[LANES + query],
+        )
 
 
 @inline
 def _attend_share(job: Any, thread: int) -> None:
     """Threads take the tiles in turn. Neighbouring tiles cost about the same, so the shares do too."""
-    query_offsets, key_offsets, turn = offsets_at(job.query_offsets), offsets_at(job.key_offsets), thread
+    turn = thread
     for sequence in range(job.sequences):
-        token, key_token = query_offsets[sequence], key_offsets[sequence]
-        queries, keys = query_offsets[sequence + 1] - token, key_offsets[sequence + 1] - key_token
-        tiles = -(-queries // LANES)
+        tiles = _tile_count(job, sequence)
         while turn < tiles * job.heads:
-            head, first = turn // tiles, turn % tiles * LANES
-            _attend_tile(job, head, token + first, min(LANES, queries - first), first + keys - queries, key_token, keys)
+            _attend_tile(job, _tile(job, sequence, turn // tiles, turn % tiles * LANES))
             turn += job.threads
         turn -= tiles * job.heads
 
 
-_STATES = integers("address token head")  # the strides are in floats
-_attend = Kernel(
-    _attend_share,
-    [(name, _STATES) for name in ("query", "key", "value", "output")]
-    + integers("query_offsets key_offsets sequences heads group size value_size left right")
-    + [("scale", np.float64)],
-)
+@inline
+def _differentiate_tile(job: Any, tile: _Tile) -> None:
+    head, token, count = tile[:3]
+    query, of_query = (floats_of(_for_head()), job.size), (floats_of(_for_head()), job.size)
+    grad = floats_of(_for_head()), job.value_size
+    queries, grads, weights, slopes, numbers = _for_head(), _for_head(), _for_scores(), _for_scores(), _for_queries()
+    copy(query, _rows(job.query, token, head), count, job.size)
+    copy(grad, _rows(job.grad, token, head), count, job.value_size)
+    transpose(queries, query, count, job.size, job.scale * _LOG2_E)
+    transpose(grads, grad, count, job.value_size, 1)
+    clear(of_query, count, job.size)
+    (softmax, stride), (output, output_stride) = _rows(job.softmax, token, head), _rows(job.output, token, head)
+    numbers[0] = numbers[1] = numbers[2] = full(0)
+    for row in range(count):
+        products = full(0)
+        for feature in range(0, job.value_size, LANES):
+            products += load(output, row * output_stride + feature) * load(grad[0], row * grad[1] + feature)
+        for index, number in enumerate((softmax[row * stride], softmax[row * stride + 1], sum_of_lanes(products))):
+            floats_of(numbers)[index * LANES + row] = number
+    share, peak, mean = numbers[0], numbers[1], numbers[2]
+
+    start, end = _reach(job, tile)
+    for first in range(start, end, KEYS):
+        width, at = min(KEYS, end - first), (tile.key_token + first, head // job.group)
+        _score(job, tile, queries, first, width, weights)
+        for key in range(width):
+            slopes[key] = 0 - mean
+        add_product(
+            (floats_of(slopes), LANES),
+            (*_rows(job.value, *at), 1),
+            (floats_of(grads), LANES),
+            width,
+            job.value_size,
+            LANES,
+        )
+        for key in range(width):
+            weights[key] = exp2(weights[key] - peak) * share
+            slopes[key] *= weights[key] * job.scale
+        add_product(_rows(job.of_value, *at), (floats_of(weights), LANES, 1), grad, width, count, job.value_size)
+        add_product(_rows(job.of_key, *at), (floats_of(slopes), LANES, 1), query, width, count, job.size)
+        add_product(of_query, (floats_of(slopes), 1, LANES), _rows(job.key, *at), count, width, job.size)
+    copy(_rows(job.of_query, token, head), of_query, count, job.size)
+
+
+@inline
+def _differentiate_share(job: Any, thread: int) -> None:
+    """One thread sums all that a key head of a sequence gets, so the order of the sums is always the same."""
+    key_heads = job.heads // job.group
+    for turn in range(thread, job.sequences * key_heads, job.threads):
+        sequence, key_head = divmod(turn, key_heads)
+        whole = _tile(job, sequence, 0, 0)
+        clear(_rows(job.of_key, whole.key_token, key_head), whole.keys, job.size)
+        clear(_rows(job.of_value, whole.key_token, key_head), whole.keys, job.value_size)
+        for head in range(key_head * job.group, (key_head + 1) * job.group):
+            for index in range(_tile_count(job, sequence)):
+                _differentiate_tile(job, _tile(job, sequence, head, index * LANES))
+
+
+def _fields(tensors: str) -> list[tuple[str, Any]]:
+    states = [(name, integers("address token head")) for name in tensors.split()]  # the strides are in floats
+    return (
+        states
+        + integers("query_offsets key_offsets sequences heads group size value_size left right")
+        + [("scale", np.float64)]
+    )
+
+
+_attend = Kernel(_attend_share, _fields("query key value output softmax"))
+_differentiate = Kernel(_differentiate_share, _fields("query key value output softmax grad of_query of_key of_value"))
+
+# The offsets of queries and of keys in int64, a band's left and right, and the scale.
+Setting = tuple[Tensor, Tensor, int | None, int | None, float]
+
+
+def _launch(kernel: Kernel, setting: Setting, *tensors: Tensor) -> None:
+    query_offsets, key_offsets, *window, scale = setting
+    (_, heads, size), (_, key_heads, value_size) = tensors[0].shape, tensors[2].shape
+    kernel(
+        *[number for tensor in tensors for number in (tensor.data_ptr(), *tensor.stride()[:2])],
+        *(query_offsets.data_ptr(), key_offsets.data_ptr(), query_offsets.numel() - 1),
+        *(heads, heads // key_heads, size, value_size),
+        *[_UNLIMITED if limit is None else limit for limit in window],
+        scale,
+    )
 
 
 def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -161,22 +216,24 @@ def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return has_shapes and max(key.shape[2], value.shape[2]) <= MAX_HEAD_SIZE
 
 
-def launch(
-    query: Tensor, key: Tensor, value: Tensor, offsets: tuple[Tensor, Tensor], window: tuple[Any, Any], scale: float
-) -> Tensor:
-    """As `varlen_attention`. `offsets` are int64, of queries and keys, and `window` is a band's left and right."""
-    (tokens, heads, size), value_size = query.shape, value.shape[2]
-    query, key, value = _readable(query, LANES), _readable(key, 1), _readable(value, LANES)
-    output = value.new_empty(tokens, heads, value.shape[2])
-    states = [number for x in (query, key, value, output) for number in (x.data_ptr(), *x.stride()[:2])]
-    sizes = offsets[0].numel() - 1, heads, heads // key.shape[1], size, value_size
-    limits = [_UNLIMITED if limit is None else limit for limit in window]
-    _attend(*states, *map(Tensor.data_ptr, offsets), *sizes, *limits, scale / math.log(2))
-    return output[..., :value_size].contiguous() if value_size % LANES else output
-
-
-def _readable(states: Tensor, multiple: int) -> Tensor:
-    """With consecutive features, as many as a multiple of `multiple`."""
-    if missing := -states.shape[2] % multiple:
+def readable(states: Tensor) -> Tensor:
+    """With consecutive features that fill whole vectors."""
+    if missing := -states.shape[2] % LANES:
         states = F.pad(states, (0, missing))
     return states if states.stride(2) == 1 else states.contiguous()
+
+
+def forward(setting: Setting, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, and of each softmax the inverse of its sum and its highest score."""
+    tokens, heads, _ = query.shape
+    output = query.new_empty((tokens, heads, value.shape[2]))
+    softmax = query.new_empty_strided((tokens, heads, 2), (2, 2 * tokens, 1))  # so that threads write apart
+    _launch(_attend, setting, query, key, value, output, softmax)
+    return output, softmax
+
+
+def backward(setting: Setting, grad: Tensor, *saved: Tensor) -> list[Tensor]:
+    """The gradients of the query, key and value. `saved` are those three, and the results of `forward`."""
+    grads = [states.new_empty(states.shape) for states in saved[:3]]
+    _launch(_differentiate, setting, *(x if x.stride(2) == 1 else x.contiguous() for x in (*saved, grad)), *grads)
+    return grads

@@ -119,7 +119,7 @@ floats_of = _operation(
 
 
 def local_vectors(count: int) -> Any:
-    """A function that returns room for `count` vectors on the stack, or in registers if they fit."""
+    """A function that returns room for `count` vectors on the stack, until its caller returns."""
 
     def emit(builder: Any) -> Any:
         with builder.goto_entry_block():

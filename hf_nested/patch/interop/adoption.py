@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -55,9 +55,16 @@ def adopt(parent: nn.Module) -> bool:
             continue
         if state["_modules"]:
             found |= adopt(module)
-        elif comes_from(module.forward, "liger_kernel.", "transformers.distributed."):
+        elif _needs_rows(state["forward"]) if "forward" in state else _class_needs_rows(type(module).forward):
             PackedForward.install(module)
     return found
+
+
+def _needs_rows(forward: Any) -> bool:
+    return comes_from(forward, "liger_kernel.", "transformers.distributed.")
+
+
+_class_needs_rows = cache(_needs_rows)
 
 
 def release(module: nn.Module) -> None:

@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...attention import CAUSAL, FULL, varlen_attention
+from ...attention.cpu_flash import FEWEST_QUERIES
 from ...attention.delegation import DelegatingMask
 from ...kernels.cpu import kernels_for
 from ...tensor import Layout, NestedTensor
@@ -25,8 +27,8 @@ from ...tensor.nested import wrap
 from .documents import FOR_VARLEN_KERNELS, carrier_of_documents
 from .masks import Carrier, Delegate, TracedCarrier, band_of, carrier_of, own_kernel, remember_origin
 
-# Shorter sequences without padding gain less from our CPU kernel than it costs to describe them to it.
-DENSE_SHORTEST = 48
+# Fewer tokens without padding gain less from our CPU kernel than it costs to describe them to it.
+DENSE_FEWEST = 48
 
 _PREFIX = "hf_nested:"
 _STOCK_NAMES: dict[str, str] = {}
@@ -134,12 +136,13 @@ def _attention(
 
 def _without_padding(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Any) -> Tensor | None:
     """What "sdpa" computes without a mask, where our CPU kernel does that faster."""
-    count, _, length, _ = query.shape
-    if length < DENSE_SHORTEST or not (count, length) == (key.shape[0], key.shape[2]) == (len(value), value.shape[2]):
+    if query.dim() != 4 or (count := query.shape[0]) * (length := query.shape[2]) < DENSE_FEWEST:
+        return None
+    if not key.shape[::2] == value.shape[::2] == (count, length) or kernels_for(query, key, value) is None:
         return None
     if options.get("dropout") or any(options.get(name) is not None for name in ("position_bias", "softcap")):
         return None
-    if not count or kernels_for(query, key, value) is None:
+    if length < FEWEST_QUERIES or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
         return None
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     states = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
