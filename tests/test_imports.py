@@ -36,6 +36,6 @@ def test_imports_point_one_way(part):
 
 
 def test_the_package_imports_without_its_extras():
-    extras = ("datasets", "triton", "flash_attn", "peft", "trl", "matplotlib")
+    extras = ("datasets", "triton", "numba", "flash_attn", "peft", "trl", "matplotlib")
     program = f"import sys; sys.modules.update(dict.fromkeys({extras})); import hf_nested, hf_nested.cli.main"
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT.parent)

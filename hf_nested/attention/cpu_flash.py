@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.cpu import compiled_kernels, kernels_for
+from ..kernels import cpu
 from .call import Call
 from .portable import Portable
 
 # With fewer queries in a sequence, on average, most lanes of the kernel's vectors are idle.
 FEWEST_QUERIES = 4
-
-_STATES = ("query", "key", "value")
 
 
 class CpuFlash:
@@ -25,12 +23,12 @@ class CpuFlash:
         is_plain = call.softcap is call.sinks is call.bias is None and not call.dropout
         if not is_plain or call.queries.total < FEWEST_QUERIES * call.queries.count:
             return False
-        kernels = kernels_for(call.query, call.key, call.value)
+        kernels = cpu.kernels_for(call.query, call.key, call.value)
         is_enabled = kernels is not None and torch.backends.cuda.flash_sdp_enabled()  # on a CPU too
         return is_enabled and kernels.attention.fits(call.query, call.key, call.value)
 
     def __call__(self, call: Call) -> Tensor:
-        kernel, size = compiled_kernels().attention, call.value.shape[2]
+        kernel, size = cpu.compiled_kernels().attention, call.value.shape[2]
         states = map(kernel.readable, (call.query, call.key, call.value))
         output = (
             _Attention.apply(call, *states) if call.needs_gradient() else kernel.forward(_setting(call), *states)[0]
@@ -46,17 +44,18 @@ def _setting(call: Call) -> tuple[Any, ...]:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *states: Tensor) -> Tensor:
-        output, softmax = compiled_kernels().attention.forward(_setting(call), *states)
-        ctx.call = replace(call, **dict.fromkeys(_STATES))  # or checkpointing could not free them
+        output, softmax = cpu.compiled_kernels().attention.forward(_setting(call), *states)
+        nothing = output.new_empty(0)  # checkpointing frees only what is saved below
+        ctx.call = replace(call, query=nothing, key=nothing, value=nothing)
         ctx.save_for_backward(*states, output, softmax)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, is_recorded = ctx.saved_tensors, torch.is_grad_enabled()
-        if not is_recorded and (kernels := kernels_for(grad, *saved)) is not None:
+        if not is_recorded and (kernels := cpu.kernels_for(grad, *saved)) is not None:
             return None, *kernels.attention.backward(_setting(ctx.call), grad, *saved)
         with torch.enable_grad():  # torch wants to see these operations, to batch or differentiate them
             states = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in saved[:3]]
-            output = Portable()(replace(ctx.call, **dict(zip(_STATES, states))))
+            output = Portable()(replace(ctx.call, query=states[0], key=states[1], value=states[2]))
         return None, *torch.autograd.grad(output, states, grad, create_graph=is_recorded)

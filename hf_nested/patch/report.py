@@ -160,7 +160,7 @@ def _backend(override: StackForward) -> str:
     if not isinstance(heads, int):
         return "none"
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    states, layout = torch.empty(3, heads, size, device=place[0], dtype=place[1]), Layout.of([1, 2])
+    states, layout = torch.empty(24, heads, size, device=place[0], dtype=place[1]), Layout.of([8, 16])
     softcap = getattr(config, "attn_logit_softcapping", None)
     call = Call(states, states, states, layout, layout, CAUSAL if override.plan.causal else FULL, 1.0, softcap, 0.0)
     return type(backend_for(call, own_kernel(stock))).__name__

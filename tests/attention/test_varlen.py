@@ -3,9 +3,14 @@
 import pytest
 import torch
 
-from hf_nested.attention import CAUSAL, FULL, Band, blocks, varlen_attention
+from hf_nested.attention import CAUSAL, FULL, Band, blocks, varlen, varlen_attention
 from hf_nested.tensor import Layout
 from tests.attention.reference import Problem
+
+
+@pytest.fixture(autouse=True)
+def _only_dense_kernels(monkeypatch):
+    monkeypatch.setattr(varlen, "BACKENDS", varlen.BACKENDS[-1:])
 
 
 @pytest.fixture(params=["in place", "gathered", "small tiles"])

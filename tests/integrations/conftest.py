@@ -2,18 +2,18 @@ import logging
 
 import pytest
 
-from hf_nested.attention.portable import Portable
+from hf_nested.attention import varlen
 
 
 @pytest.fixture
 def attended(monkeypatch):
     """The lengths of the sequences in each unpadded attention call. A patch that does nothing leaves it empty."""
-    calls, attend = [], Portable.__call__
+    calls, choose = [], varlen.backend_for
 
-    def record(self, call):
+    def record(call, preferred):
         if logging.root.manager.disable < logging.CRITICAL:  # the probe silences logs, and does not count
             calls.append(call.keys.length_list())
-        return attend(self, call)
+        return choose(call, preferred)
 
-    monkeypatch.setattr(Portable, "__call__", record)
+    monkeypatch.setattr(varlen, "backend_for", record)
     return calls

@@ -1,5 +1,6 @@
 """Every branch of the CPU's routes against `F.linear`, on any x86 processor."""
 
+import itertools
 import random
 
 import pytest
@@ -8,6 +9,7 @@ import torch._dynamo.testing
 import torch.nn.functional as F
 
 from hf_nested.kernels import cpu_matmul
+from hf_nested.kernels.cpu import compiled_kernels
 from hf_nested.kernels.cpu_matmul import blocked_linear, onednn_linear
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture(autouse=True)
 def _small_thresholds(monkeypatch):
     limits = {"ONEDNN_SMALLEST": 4, "LARGE_WEIGHT": 50, "SWAPPED_ROWS": range(2, 6), "GRAPH_WEIGHT": 1}
-    limits |= {"CONVOLVED_ROWS": 9, "UNPACKED_WEIGHT": 100, "BLOCK": 4, "BLOCKED_WEIGHT": 1}
+    limits |= {"CONVOLVED_ROWS": 9, "UNPACKED_WEIGHT": 100, "BLOCK": 4, "BLOCKED_WEIGHT": 1, "OWN_SMALLEST": 1}
     for name, value in limits.items():
         monkeypatch.setattr(cpu_matmul, name, value)
 
@@ -35,7 +37,7 @@ def laid_out(chance, *shape):
 
 def operands(seed):
     chance = random.Random(seed)
-    features, outputs = chance.choices([1, 3, 16, 33], k=2)
+    features, outputs = chance.choices([1, 3, 16, 33, 64], k=2)
     batch = chance.choice([(), (0,), (1,), (4,), (7,), (40,), (1, 3), (2, 9)])
     bias = [laid_out(chance, outputs)] if chance.random() < 0.5 else []
     return [laid_out(chance, *batch, features), laid_out(chance, outputs, features), *bias]
@@ -57,6 +59,24 @@ def test_random_products(linear):
         assert output.is_contiguous()
         torch.testing.assert_close(output, F.linear(*inputs), rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(results(linear, inputs), results(F.linear, inputs), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.skipif(not compiled_kernels(), reason="needs Numba")
+@pytest.mark.parametrize("linear", [onednn_linear, blocked_linear])
+def test_few_rows_take_our_kernel(linear):
+    for rows, outputs, features in itertools.product([1, 2, 5, 32], [1, 2, 7, 130], [32, 96]):
+        inputs = torch.randn(rows, features), torch.randn(outputs, features), torch.randn(outputs)
+        with torch.no_grad(), torch.profiler.profile() as profile:
+            output = linear(*inputs)
+        assert not any("linear" in event.name or "mm" in event.name for event in profile.events())
+        torch.testing.assert_close(output, F.linear(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("linear", [onednn_linear, blocked_linear])
+@pytest.mark.parametrize(("features", "outputs"), [(32, 8), (64, 7)])
+def test_shapes_that_do_not_fit_raise(linear, features, outputs):
+    with torch.no_grad(), pytest.raises(RuntimeError):
+        linear(torch.randn(2, features), torch.randn(8, 64), torch.randn(outputs))
 
 
 def test_a_gradient_of_a_gradient():

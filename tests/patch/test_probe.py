@@ -16,6 +16,7 @@ from benchmarks.sweep.architectures import build
 from hf_nested import NestedCollator, nested_tensor, patch_model, patch_report
 from hf_nested.attention.portable import Portable
 from hf_nested.bench import parity
+from hf_nested.kernels.cpu import compiled_kernels
 from hf_nested.patch.override import Override
 from tests import tiny
 from tests.tiny import assert_close
@@ -182,7 +183,8 @@ def test_the_report_counts_padding_and_fallbacks():
     report = patch_report(patched)
     assert (report.tokens, report.padding_avoided) == (2 * 32, 2 * (6 * 12 - 32))
     assert report.fallbacks == {"the loss reads padding through labels": 1}
-    assert report.fully_unpadded and report.attention == "Portable" and report.probe_error < 1e-5
+    backend = "CpuFlash" if compiled_kernels() else "Portable"
+    assert report.fully_unpadded and report.attention == backend and report.probe_error < 1e-5
     assert str(report).startswith("LlamaForCausalLM: fully unpadded") and "80 of padding avoided (56%)" in str(report)
     patched.model.layers[0].register_forward_hook(lambda *args: None)
     assert "hooks into the model" in patch_report(patched).padded["layers"]

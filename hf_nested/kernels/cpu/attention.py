@@ -39,7 +39,7 @@ _for_queries, _for_scores, _for_head = local_vectors(3), local_vectors(KEYS), lo
 class _Tile(NamedTuple):
     head: int
     token: int  # the first query's
-    count: int
+    queries: int
     position: int  # of the first query, among its sequence's keys
     key_token: int
     keys: int
@@ -67,7 +67,7 @@ def _rows(states: Any, token: int, head: int) -> tuple[Any, int]:
 @inline
 def _reach(job: Any, tile: _Tile) -> tuple[int, int]:
     """The first key that the tile sees, and the end of them."""
-    return max(0, tile.position - job.left), min(tile.keys, tile.position + tile.count + job.right)
+    return max(0, tile.position - job.left), min(tile.keys, tile.position + tile.queries + job.right)
 
 
 @inline

@@ -1,7 +1,7 @@
 """The attention and mask functions that a patched model's configuration names.
 
-The mask function turns a nested mask into a `Carrier`, which attention then gets. For a stock mask, both defer to what
-the model used before.
+The mask function turns a nested mask into a `Carrier`, which attention then gets. For a stock mask, both compute what
+the model did before.
 """
 
 from __future__ import annotations
@@ -102,10 +102,11 @@ def _attention(
         attention_mask = replace(carrier, queries=query.nested_layout, keys=key.nested_layout)
         states = [tensor.values().transpose(0, 1) for tensor in (query, key, value)]
     elif isinstance(attention_mask, (Carrier, Delegate, TracedCarrier)):
-        # From (1 or sequences, heads, tokens, size). Indexing would cost a zero-filled copy in the backward pass.
-        states = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
+        states = [_by_token(tensor) for tensor in (query, key, value)]
     else:
-        is_plain = stock == "sdpa" and attention_mask is None and not torch.compiler.is_compiling()
+        is_plain = (
+            stock == "sdpa" and attention_mask is None and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        )
         if is_plain and (output := _without_padding(module, query, key, value, kwargs)) is not None:
             return output, None
         return _stock_attention(stock, module, query, key, value, attention_mask, **kwargs)
@@ -134,6 +135,11 @@ def _attention(
     return wrap(output, query.nested_layout) if is_nested else output.unflatten(0, (len(query), query.shape[2])), None
 
 
+def _by_token(states: Tensor) -> Tensor:
+    """From (1 or sequences, heads, tokens, size). Indexing would cost a zero-filled copy in the backward pass."""
+    return states.transpose(1, 2).flatten(0, 1)
+
+
 def _without_padding(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Any) -> Tensor | None:
     """What "sdpa" computes without a mask, where our CPU kernel does that faster."""
     if query.dim() != 4 or (count := query.shape[0]) * (length := query.shape[2]) < DENSE_FEWEST:
@@ -145,9 +151,11 @@ def _without_padding(module: nn.Module, query: Tensor, key: Tensor, value: Tenso
     if length < FEWEST_QUERIES or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
         return None
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    states = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    query, key, value = map(_by_token, (query, key, value))
     band, layout = CAUSAL if is_causal else FULL, Layout.uniform(count, length)
-    return varlen_attention(*states, layout, band=band, scale=options.get("scaling")).unflatten(0, (count, length))
+    return varlen_attention(query, key, value, layout, band=band, scale=options.get("scaling")).unflatten(
+        0, (count, -1)
+    )
 
 
 def _has_own_bias(module: nn.Module) -> bool:
