@@ -4,7 +4,9 @@ defaults:
   model: sentence-transformers/all-MiniLM-L6-v2
   batch_size: 32
   rounds: 5
-  contenders: [padded, sorted, one at a time, flattened, nested, "nested, torch's matmul", "patched, padded input"]
+  contenders:
+    [padded, sorted, one at a time, flattened, nested, "nested, torch's matmul", "nested, without Numba",
+     "patched, padded input"]
 
 workloads:
   - name: SmolLM2 training
@@ -17,7 +19,8 @@ workloads:
     batches: 4
     rounds: 1
     contenders:
-      [padded, sorted, one at a time, flattened, TRL padding-free, nested, "nested, torch's matmul", "patched, padded input"]
+      [padded, sorted, one at a time, flattened, TRL padding-free, nested, "nested, torch's matmul",
+       "nested, without Numba", "patched, padded input"]
 
   - name: MiniLM paragraphs
     data: xquad_en
@@ -40,7 +43,7 @@ workloads:
     batches: 2
     rounds: 3
     memory: false
-    contenders: &base [padded, sorted, one at a time, nested, "nested, torch's matmul"]
+    contenders: &base [padded, sorted, one at a time, nested, "nested, torch's matmul", "nested, without Numba"]
 
   - name: RoBERTa paragraphs
     model: FacebookAI/roberta-base

@@ -9,18 +9,19 @@ defaults:
   generate: {max_new_tokens: 128}
   rounds: 1
   memory: false
-  contenders: [padded, nested, "nested, torch's matmul"]
+  contenders: [padded, nested, "nested, torch's matmul", "nested, without Numba"]
 
 workloads:
   - name: Chat, batch 16
     batch_size: 16
     batches: 3
     contenders:
-      [padded, sorted, "static cache, sorted", generate_batch, nested, "nested, torch's matmul", "patched, padded input"]
+      [padded, sorted, "static cache, sorted", generate_batch, nested, "nested, torch's matmul",
+       "nested, without Numba", "patched, padded input"]
 
   - name: Chat, batch 64
     batch_size: 64
-    contenders: [padded, generate_batch, nested, "nested, torch's matmul"]
+    contenders: [padded, generate_batch, nested, "nested, torch's matmul", "nested, without Numba"]
 
   - name: Chat, 4 beams
     batch_size: 16

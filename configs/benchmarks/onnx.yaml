@@ -6,7 +6,8 @@ defaults:
   batches: 100
   memory: false
   contenders:
-    [sorted, "ONNX Runtime, sorted", "ONNX Runtime, sorted, 8 at a time", "ONNX Runtime, one at a time", nested]
+    [sorted, "ONNX Runtime, sorted", "ONNX Runtime, sorted, 8 at a time", "ONNX Runtime, one at a time", nested,
+     "nested, without Numba"]
 
 workloads:
   - {name: MiniLM paragraphs, data: xquad_en, fields: [context]}

@@ -13,7 +13,7 @@ from transformers import ContinuousBatchingConfig
 
 from .. import NestedCache, nested_tensor
 from ..compat import CACHE
-from .contenders import patched, twin
+from .contenders import patched, twin, without_numba
 from .workloads import Batch
 
 Generator = Callable[..., list[list[int]]]
@@ -86,6 +86,7 @@ GENERATORS: dict[str, Callable[..., Generator]] = {
     "generate_batch": continuous,
     "nested": partial(patched, nested, "auto"),
     "nested, torch's matmul": partial(patched, nested, "torch"),
+    "nested, without Numba": partial(without_numba, partial(patched, nested, "auto")),
     "nested, unshared": partial(patched, nested, "auto", share_prefixes=False),
     "nested, CUDA graphs": partial(patched, partial(nested, cuda_graphs=True), "auto"),
     "patched, static cache, compiled": partial(patched, compiled, "auto"),
