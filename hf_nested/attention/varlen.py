@@ -55,6 +55,8 @@ def varlen_attention(
             f"attention got {tokens} query, key and value tokens, for {queries.count} sequences of {queries.total} "
             f"queries and {keys.count} sequences of {keys.total} keys"
         )
+    if min(queries.shortest(), keys.shortest()) < 0:
+        raise ValueError("attention got a sequence of negative length")
     if query.shape[1] % key.shape[1]:
         raise ValueError(f"{query.shape[1]} query heads cannot share {key.shape[1]} key heads")
     if sinks is not None and sinks.shape != query.shape[1:2]:

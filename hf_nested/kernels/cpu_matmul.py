@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .cpu import is_transformed, kernels_for
+from .cpu import is_observed, is_transformed, kernels_for
 
 Linear = Callable[..., Tensor]
 
@@ -82,7 +82,7 @@ def _on_few_rows(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor |
         return None
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):
         return None
-    kernels = kernels_for(input, weight, bias)
+    kernels = None if torch.is_autocast_enabled("cpu") or is_observed() else kernels_for(input, weight, bias)
     return kernels.linear.launch(input, weight, bias) if kernels and kernels.linear.fits(input, weight, bias) else None
 
 

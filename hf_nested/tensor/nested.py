@@ -108,6 +108,8 @@ class NestedTensor(Tensor):
         if source.lengths() is not None:
             return NestedTensor(list(jagged.unbind()), **options)
         offsets, axis = source.offsets().cpu().long(), source._ragged_idx - 1
+        if not holds(offsets.diff() >= 0, "a length < 0"):
+            raise ValueError(f"the offsets of a jagged tensor must not decrease, unlike {offsets}")
         values = jagged.values().narrow(axis, int(offsets[0]), int(offsets[-1] - offsets[0]))
         return wrap(values, Layout.of(offsets.diff()), axis, Options(**options))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -68,6 +69,12 @@ def test_large_scores_and_a_nan_that_stays_in_its_sequence(only_ours):
     torch.testing.assert_close(actual, expected, rtol=0, atol=5e-4, equal_nan=True)
 
 
+def test_a_nan_in_a_hidden_key_stays_hidden(only_ours):
+    problem = Problem([60], band=CAUSAL)
+    problem.tensors["key"][-1] = torch.nan
+    assert problem.ours(**problem.tensors).isnan().any(-1).any(-1).tolist() == [False] * 59 + [True]
+
+
 def test_results_do_not_depend_on_the_threads(only_ours):
     problem, before = Problem([70, 5, 33], band=CAUSAL), torch.get_num_threads()
 
@@ -93,8 +100,14 @@ def test_what_torch_must_see_goes_through_its_own_kernels():
 
         with FlopCounterMode(display=False):
             counted = run(tokens)
+            recomputed = checkpoint(run, tokens, use_reentrant=False)
+        plain = run(tokens)
+        with torch.autocast("cpu"):
+            under_autocast = torch.autograd.grad(plain, tokens, upstream[0]) if attend == problem.ours else None
         return [
             counted,
+            torch.autograd.grad(recomputed, tokens, upstream[0]),
+            under_autocast or torch.autograd.grad(plain, tokens, upstream[0]),
             torch.autograd.grad(run(tokens), tokens, upstream, is_grads_batched=True),
             torch.autograd.grad(run(tokens), tokens, upstream[0], create_graph=True),
             torch.autograd.grad(checkpoint(run, tokens, use_reentrant=False), tokens, upstream[0]),
@@ -117,6 +130,13 @@ def test_a_batch_without_padding_takes_it_too(family, monkeypatch):
     monkeypatch.setattr(compiled_kernels().attention, "forward", lambda *args: calls.append(args) or launch(*args))
     torch.testing.assert_close(patched(ids).logits, stock(ids).logits, rtol=1e-4, atol=1e-5)
     assert len(calls) == stock.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_recorded_graph_holds_all_operations(pre_dispatch):
+    (stock, patched), (first, second) = tiny.pair("bert", "LM"), torch.randint(5, 40, (2, 3, 20))
+    graph = make_fx(lambda ids: patched(ids).logits, pre_dispatch=pre_dispatch)(first)
+    torch.testing.assert_close(graph(second), stock(second).logits, rtol=1e-4, atol=1e-5)
 
 
 def in_a_process(program, **environment):

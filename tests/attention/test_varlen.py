@@ -107,6 +107,7 @@ def test_a_layout_first_used_for_inference_can_train(route):
     ("changes", "message"),
     [
         ({"queries": Layout.of([2, 2])}, "tokens"),
+        ({"keys": Layout.of([9, -4])}, "negative"),
         ({"keys": Layout.of([5])}, "sequences"),
         ({"key": torch.ones(5, 3, 8)}, "key heads"),
         ({"sinks": torch.ones(2)}, "sinks"),

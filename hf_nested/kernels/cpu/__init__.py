@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 def is_transformed() -> bool:
@@ -19,9 +20,14 @@ def is_transformed() -> bool:
     return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_observed() -> bool:
+    """Whether a dispatch mode counts or records torch's operations, of which a kernel of ours is none."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch())
+
+
 def kernels_for(*tensors: Tensor | None) -> Any:
-    """The modules `attention` and `linear`, if they can take these tensors. They read memory, unseen by torch."""
-    if torch.compiler.is_compiling():
+    """The modules `attention` and `linear`, if there are any and they can read these tensors' memory."""
+    if torch.compiler.is_compiling() or is_transformed() or (is_observed() and get_proxy_mode()):
         return None
     for tensor in tensors:
         if tensor is not None and not (
@@ -30,10 +36,9 @@ def kernels_for(*tensors: Tensor | None) -> Any:
             and tensor.dtype is torch.float32
             and torch._C._has_storage(tensor)
             and tensor.data_ptr()  # which the zeros in some gradients do not have
+            and not tensor.is_neg()
         ):
             return None
-    if is_transformed() or torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu"):
-        return None
     return compiled_kernels()
 
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .threads import Kernel, inline, integers
-from .tiles import add_product, clear, copy, exp2, transpose
+from .tiles import Rows, add_product, clear, copy, exp2, transpose
 from .vectors import (
     LANES,
     floats_at,
@@ -59,7 +59,7 @@ def _tile_count(job: Any, sequence: int) -> int:
 
 
 @inline
-def _rows(states: Any, token: int, head: int) -> tuple[Any, int]:
+def _rows(states: Any, token: int, head: int) -> Rows:
     """A head's features from `token` on, and the stride between tokens."""
     return floats_at(states.address + 4 * (token * states.token + head * states.head)), states.token
 
@@ -71,12 +71,21 @@ def _reach(job: Any, tile: _Tile) -> tuple[int, int]:
 
 
 @inline
+def _dot_products(results: Any, rows: Rows, transposed: Any, count: int, size: int) -> None:
+    """For each of `count` rows, a vector of its products with the tile's."""
+    total = floats_of(results), LANES
+    clear(total, count, LANES)
+    add_product(total, (*rows, 1), (floats_of(transposed), LANES), count, size, LANES)
+
+
+@inline
 def _score(job: Any, tile: _Tile, queries: Any, first: int, width: int, scores: Any) -> None:
     keys = _rows(job.key, tile.key_token + first, tile.head // job.group)
-    for key in range(width):
-        ahead = (first + key - tile.position) - lane_numbers()
-        scores[key] = where_less(job.right, ahead, -np.inf, where_less(ahead, -job.left, -np.inf, 0))
-    add_product((floats_of(scores), LANES), (*keys, 1), (floats_of(queries), LANES), width, job.size, LANES)
+    _dot_products(scores, keys, queries, width, job.size)
+    if first + width - 1 - tile.position > job.right or tile.position + LANES - 1 - first > job.left:
+        for key in range(width):  # not by adding, which would keep the NaN of a hidden key
+            ahead = (first + key - tile.position) - lane_numbers()
+            scores[key] = where_less(job.right, ahead, -np.inf, where_less(ahead, -job.left, -np.inf, scores[key]))
 
 
 @inline
@@ -107,10 +116,8 @@ def _attend_tile(job: Any, tile: _Tile) -> None:
     copy(_rows(job.output, token, head), output, count, job.value_size, floats_of(factors))
     softmax, stride = _rows(job.softmax, token, head)
     for query in range(count):
-        softmax[query * stride], softmax[query * stride + 1] = (
-            floats_of(factors)[query],
-            floats_of(factors)[LANES + query],
-        )
+        softmax[query * stride] = floats_of(factors)[query]
+        softmax[query * stride + 1] = floats_of(factors)[LANES + query]
 
 
 @inline
@@ -150,19 +157,10 @@ def _differentiate_tile(job: Any, tile: _Tile) -> None:
     for first in range(start, end, KEYS):
         width, at = min(KEYS, end - first), (tile.key_token + first, head // job.group)
         _score(job, tile, queries, first, width, weights)
-        for key in range(width):
-            slopes[key] = 0 - mean
-        add_product(
-            (floats_of(slopes), LANES),
-            (*_rows(job.value, *at), 1),
-            (floats_of(grads), LANES),
-            width,
-            job.value_size,
-            LANES,
-        )
+        _dot_products(slopes, _rows(job.value, *at), grads, width, job.value_size)
         for key in range(width):
             weights[key] = exp2(weights[key] - peak) * share
-            slopes[key] *= weights[key] * job.scale
+            slopes[key] = (slopes[key] - mean) * weights[key] * job.scale
         add_product(_rows(job.of_value, *at), (floats_of(weights), LANES, 1), grad, width, count, job.value_size)
         add_product(_rows(job.of_key, *at), (floats_of(slopes), LANES, 1), query, width, count, job.size)
         add_product(of_query, (floats_of(slopes), 1, LANES), _rows(job.key, *at), count, width, job.size)
@@ -206,13 +204,13 @@ def _launch(kernel: Kernel, setting: Setting, *tensors: Tensor) -> None:
         *[number for tensor in tensors for number in (tensor.data_ptr(), *tensor.stride()[:2])],
         *(query_offsets.data_ptr(), key_offsets.data_ptr(), query_offsets.numel() - 1),
         *(heads, heads // key_heads, size, value_size),
-        *[_UNLIMITED if limit is None else limit for limit in window],
+        *[_UNLIMITED if limit is None else int(limit) for limit in window],
         scale,
     )
 
 
 def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    has_shapes = query.shape[2] == key.shape[2] and key.shape[1] == value.shape[1]
+    has_shapes = query.shape[2] == key.shape[2] and key.shape[1] == value.shape[1] and not query.shape[1] % key.shape[1]
     return has_shapes and max(key.shape[2], value.shape[2]) <= MAX_HEAD_SIZE
 
 
@@ -235,5 +233,6 @@ def forward(setting: Setting, query: Tensor, key: Tensor, value: Tensor) -> tupl
 def backward(setting: Setting, grad: Tensor, *saved: Tensor) -> list[Tensor]:
     """The gradients of the query, key and value. `saved` are those three, and the results of `forward`."""
     grads = [states.new_empty(states.shape) for states in saved[:3]]
+    # A hook on saved tensors may have given them other strides.
     _launch(_differentiate, setting, *(x if x.stride(2) == 1 else x.contiguous() for x in (*saved, grad)), *grads)
     return grads

@@ -42,7 +42,7 @@ class Kernel:
         signature = types.void(types.int64, types.int64, types.voidptr)
         try:
             self.work = cfunc(signature, error_model="numpy", cache=True)(work)
-        except (RuntimeError, OSError):  # there is nowhere to keep it
+        except Exception:  # there is nowhere to keep it, or what was kept is damaged
             self.work = cfunc(signature, error_model="numpy")(work)
         self.pack = struct.Struct(_format(record)).pack
 

@@ -18,8 +18,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ...attention import CAUSAL, FULL, varlen_attention
-from ...attention.cpu_flash import FEWEST_QUERIES
+from ...attention import CAUSAL, FULL
+from ...attention.call import Call
+from ...attention.cpu_flash import CpuFlash
 from ...attention.delegation import DelegatingMask
 from ...kernels.cpu import kernels_for
 from ...tensor import Layout, NestedTensor
@@ -144,18 +145,16 @@ def _without_padding(module: nn.Module, query: Tensor, key: Tensor, value: Tenso
     """What "sdpa" computes without a mask, where our CPU kernel does that faster."""
     if query.dim() != 4 or (count := query.shape[0]) * (length := query.shape[2]) < DENSE_FEWEST:
         return None
+    if options.get("dropout") or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
+        return None
     if not key.shape[::2] == value.shape[::2] == (count, length) or kernels_for(query, key, value) is None:
         return None
-    if options.get("dropout") or any(options.get(name) is not None for name in ("position_bias", "softcap")):
-        return None
-    if length < FEWEST_QUERIES or ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:
-        return None
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    query, key, value = map(_by_token, (query, key, value))
-    band, layout = CAUSAL if is_causal else FULL, Layout.uniform(count, length)
-    return varlen_attention(query, key, value, layout, band=band, scale=options.get("scaling")).unflatten(
-        0, (count, -1)
-    )
+    scale = query.shape[3] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    query, key, value, layout = _by_token(query), _by_token(key), _by_token(value), Layout.uniform(count, length)
+    settings = scale, options.get("softcap"), 0.0, None, options.get("position_bias")
+    call, backend = Call(query, key, value, layout, layout, CAUSAL if is_causal else FULL, *settings), CpuFlash()
+    return backend(call).unflatten(0, (count, length)) if backend.accepts(call) else None
 
 
 def _has_own_bias(module: nn.Module) -> bool:
