@@ -32,9 +32,7 @@ SWAPPED_ROWS = range(8, 65)
 CONVOLVED_ROWS, CONVOLVED_WEIGHT = 700, 4_000_000
 # A transposed weight needs no repacking, and is read fast where it lies as long as it is smaller than this.
 UNPACKED_WEIGHT = 1_500_000
-# Our own kernel wins on the fewest rows, and on some more as long as the input stays near the first cache.
-OWN_ROWS, OWN_CACHED_ROWS, OWN_CACHED_INPUT = 6, 32, 25_000
-# Multiply-adds below which `F.linear` starts sooner than it.
+# Multiply-adds below which `F.linear` starts sooner than our own kernels.
 OWN_SMALLEST = 200_000
 # The blocked route: output features in a block, and the most rows and the smallest weight at which it wins.
 BLOCK, BLOCKED_ROWS, BLOCKED_WEIGHT = 32, 192, 100_000
@@ -75,15 +73,12 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _on_few_rows(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """The product from our own kernel, where that is there and faster."""
-    size, (outputs, features) = input.numel(), weight.shape
-    if size * outputs < OWN_SMALLEST or size > features * (OWN_CACHED_ROWS if size <= OWN_CACHED_INPUT else OWN_ROWS):
+def _own_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """From our own kernels, where they are there and faster. They record no gradient."""
+    if input.numel() * weight.shape[0] < OWN_SMALLEST or torch.is_autocast_enabled("cpu") or is_observed():
         return None
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (input, weight, bias)):
-        return None
-    kernels = None if torch.is_autocast_enabled("cpu") or is_observed() else kernels_for(input, weight, bias)
-    return kernels.linear.launch(input, weight, bias) if kernels and kernels.linear.fits(input, weight, bias) else None
+    kernels = kernels_for(input, weight, bias)
+    return None if kernels is None else kernels.linear.product(input, weight, bias)
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -93,7 +88,7 @@ def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
         return (torch.ops.hf_nested.linear if may_route else F.linear)(input, weight, bias)
     if torch._C._is_tracing():
         return F.linear(input, weight, bias)
-    if (output := _on_few_rows(input, weight, bias)) is not None:
+    if not torch.is_grad_enabled() and (output := _own_product(input, weight, bias)) is not None:
         return output
     if not (_repays(input, weight) and _is_plain(input, weight)):
         return F.linear(input, weight, bias)
@@ -142,6 +137,13 @@ def _transposed(matrix: Tensor) -> Tensor:
     return torch.native_channel_shuffle(pixel, matrix.shape[0]).view(matrix.shape[::-1])
 
 
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """By the fastest way, below autograd."""
+    if (output := _own_product(input, weight, bias)) is not None:
+        return output
+    return (_onednn_product if _repays(input, weight) else F.linear)(input, weight, bias)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
     ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[1] else None, inputs[1])
 
@@ -161,16 +163,14 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         _save(ctx, inputs)
-        return _onednn_product(*inputs).detach()  # autograd forbids a change in place to a view that is made here
+        return _product(*inputs).detach()  # autograd forbids a change in place to a view that is made here
 
     backward = staticmethod(_gradients)  # type: ignore[assignment]
 
 
 @torch.library.custom_op("hf_nested::linear", mutates_args=())
 def _graph_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if (output := _on_few_rows(input, weight, bias)) is not None:
-        return output
-    return (_onednn_product if _repays(input, weight) else F.linear)(input, weight, bias).contiguous()
+    return _product(input, weight, bias).contiguous()
 
 
 _graph_linear.register_fake(lambda input, weight, _: input.new_empty(*input.shape[:-1], weight.shape[0]))
@@ -181,7 +181,7 @@ def blocked_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     """Few rows as a batch of products, one for each block of the weight, so that each thread streams its own part."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not _is_plain(input, weight):
         return F.linear(input, weight, bias)
-    if (output := _on_few_rows(input, weight, bias)) is not None:
+    if (output := _own_product(input, weight, bias)) is not None:
         return output
     outputs, features = weight.shape
     if outputs * features < BLOCKED_WEIGHT or not 0 < input.numel() <= BLOCKED_ROWS * features or outputs < BLOCK:

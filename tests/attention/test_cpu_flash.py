@@ -147,9 +147,10 @@ def in_a_process(program, **environment):
 
 def test_the_kernels_for_avx2(tmp_path):
     program = """
-kernels, inputs = compiled_kernels(), (torch.randn(5, 48), torch.randn(7, 48), torch.randn(7))
-assert kernels.attention.LANES == 16
-torch.testing.assert_close(kernels.linear.launch(*inputs), torch.nn.functional.linear(*inputs))
+assert compiled_kernels().attention.LANES == 16
+for rows in (5, 41):
+    inputs = exact_noise(rows, 48), exact_noise(80, 48), exact_noise(80)
+    torch.testing.assert_close(compiled_kernels().linear.product(*inputs), torch.nn.functional.linear(*inputs))
 for band in (FULL, Band(20, 0)):
     Problem([70, 15, 16, 17], band=band, sizes=(48, 20)).check()
 """

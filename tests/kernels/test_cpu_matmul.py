@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -63,8 +64,9 @@ def test_random_products(linear):
 
 @pytest.mark.skipif(not compiled_kernels(), reason="needs Numba")
 @pytest.mark.parametrize("linear", [onednn_linear, blocked_linear])
-def test_few_rows_take_our_kernel(linear):
-    for rows, outputs, features in itertools.product([1, 2, 5, 32], [1, 2, 7, 130], [32, 96]):
+def test_our_own_kernels(linear):
+    few, many = itertools.product([1, 2, 5, 32], [1, 2, 7, 130]), itertools.product([33, 40, 131], [32, 64, 160])
+    for (rows, outputs), features in itertools.product([*few, *many], [32, 96]):
         inputs = torch.randn(rows, features), torch.randn(outputs, features), torch.randn(outputs)
         with torch.no_grad(), torch.profiler.profile() as profile:
             output = linear(*inputs)
@@ -104,3 +106,13 @@ def test_an_exported_graph_needs_only_torch():
             return onednn_linear(input, self.weight, self.bias)
 
     assert "hf_nested" not in torch.export.export(Layer(16, 33), (torch.randn(4, 16),)).graph_module.code
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_any_number_of_threads_shares_a_product(threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    for rows, outputs in itertools.product([1, 3, 33, 100], [2, 32, 192]):
+        inputs = torch.randn(rows, 64), torch.randn(outputs, 64), torch.randn(outputs)
+        with torch.no_grad():
+            torch.testing.assert_close(onednn_linear(*inputs), F.linear(*inputs), rtol=1e-4, atol=1e-4)

@@ -288,3 +288,9 @@ ERRORS = {
 def test_errors_name_their_cause(message):
     with pytest.raises((ValueError, TypeError, IndexError, NotImplementedError), match=message):
         ERRORS[message](nested_tensor(ROWS, dtype=torch.float32))
+
+
+def test_jagged_offsets_that_decrease_are_refused():
+    jagged = torch.nested.nested_tensor_from_jagged(torch.ones(6, 2), torch.tensor([0, 100, 6]))
+    with pytest.raises(ValueError, match="must not decrease"):
+        NestedTensor.from_jagged(jagged)
