@@ -17,7 +17,7 @@ from .vectors import LANES, SUMS, floats_at, full, load, local_vectors, prefetch
 # Dot products win on the fewest rows, and on some more as long as the input stays near the first cache.
 DOT_ROWS, DOT_CACHED_ROWS, DOT_CACHED_INPUT = 6, 32, 25_000
 # Beyond those, panels win up to this weight, input and output. The features of one stay in the second cache.
-PANEL_ELEMENTS, PANEL_FEATURES = 5_300_000, 4096
+PANEL_ELEMENTS, PANEL_FEATURES = 5_000_000, 4096
 # The dot products that are summed at once: of this many rows of the input, and of the weight.
 ROWS, OUTPUTS = 2, SUMS // 2
 # In floats: a line of the cache, and how far beyond the next rows of the weight memory is asked for.
@@ -28,12 +28,7 @@ _for_sums, _for_panel = local_vectors(SUMS), local_vectors(PANEL_FEATURES)
 
 @inline
 def _dot_share(job: Any, thread: int) -> None:
-    input, weight, bias, output = (
-        floats_at(job.input),
-        floats_at(job.weight),
-        floats_at(job.bias),
-        floats_at(job.output),
-    )
+    input, weight, output = floats_at(job.input), floats_at(job.weight), floats_at(job.output)
     rows, features, outputs, sums = job.rows, job.features, job.outputs, _for_sums()
     # The next rows of the weight are fetched at an even pace, while these are used from the cache.
     pace, end = -(-OUTPUTS * LANES // -(-rows // ROWS)), outputs * (thread + 1) // job.threads
@@ -51,7 +46,8 @@ def _dot_share(job: Any, thread: int) -> None:
                     sums[index] += load(input, row * features + feature) * load(weight, column * features + feature)
             for index in range(SUMS):
                 row, column = _place(index, first_row, rows, first_output, end)
-                output[row * outputs + column] = sum_of_lanes(sums[index]) + (bias[column] if job.bias else 0)
+                bias = floats_at(job.bias)[column] if job.bias else 0
+                output[row * outputs + column] = sum_of_lanes(sums[index]) + bias
 
 
 @inline
