@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import cpu
+from ..tensor.layout import CPU
 from .call import Call
 from .portable import Portable
 
@@ -43,8 +44,7 @@ class CpuFlash:
 
 
 def _setting(call: Call) -> tuple[Any, ...]:
-    device = call.keys.lengths.device
-    return call.queries.offsets(device), call.keys.offsets(device), call.band.left, call.band.right, call.scale
+    return call.queries.offsets(CPU), call.keys.offsets(CPU), call.band.left, call.band.right, call.scale
 
 
 class _Attention(torch.autograd.Function):

@@ -53,7 +53,8 @@ CALLS = {
 
 @pytest.mark.parametrize("case", CALLS)
 def test_padded_calls_that_keep_their_padding(case, monkeypatch):
-    monkeypatch.setattr(cpu, "compiled_kernels", lambda: None)  # they round differently where nothing is masked
+    if case in ("no mask", "a mask of ones"):  # our kernel would take these, and round differently
+        monkeypatch.setattr(cpu, "compiled_kernels", lambda: None)
     model_type, head, side, change = CALLS[case]
     stock, patched = tiny.pair(model_type, head)
     assert_runs_as_stock(stock, patched, change(tiny.padded(tiny.examples(stock), side)))
